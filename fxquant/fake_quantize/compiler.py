@@ -17,6 +17,7 @@ _SMALL = 1 << 16  # Below this many elements, calling a compiled function costs 
 # Elements that a kernel handles eagerly before it is compiled: a second or two of work. Counting work rather than
 # time makes the switch happen at the same step in every run.
 _PATIENCE = 200_000_000
+_MOST_SHAPES = 4096
 
 _mode = os.environ.get("FXQUANT_KERNELS", "auto")
 
@@ -33,13 +34,19 @@ set_kernel_mode(_mode)
 
 
 class Kernel:
-    """One function with an eager and a compiled way to run it."""
+    """One function of tensors, whole numbers and strings, with an eager and a compiled way to run it.
+
+    ``torch.compile`` checks its guards in every call, which takes longer than a small kernel. So only the first
+    call with given shapes goes through it. Later ones go straight to the graph that it chose.
+    """
 
     compiler_works = True
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.eager = function
         self._compiled: Callable[..., Any] | None = None
+        self._shortcuts: dict[tuple[Any, ...], Callable[..., Any]] = {}
+        self._graph_calls: list[tuple[Any, ...]] = []
         self._work = 0
 
     def __call__(self, x: Tensor, *args: Any) -> Any:
@@ -56,28 +63,68 @@ class Kernel:
         self._work += x.numel()
         return _mode == "compiled" or self._work > _PATIENCE
 
-    def compiled(self, x: Tensor, *args: Any) -> Any:
+    def compiled(self, *args: Any) -> Any:
         """Run on plain tensors that need no gradient. Where compiling fails, the eager function takes over."""
-        device = x.device.type
-        if torch.is_inference_mode_enabled() or torch.is_autocast_enabled(device):
-            # Fixed modes, so that training, evaluation and autocast all reuse one compilation.
-            with torch.inference_mode(False), torch.no_grad(), torch.autocast(device, enabled=False):
-                return self.compiled(x, *args)
+        key = tuple([(a.shape, a.stride(), a.dtype, a.device) if isinstance(a, Tensor) else a for a in args])
+        if (shortcut := self._shortcuts.get(key)) is not None:
+            return shortcut(args)
+        # Fixed modes, so that training, evaluation and autocast all reuse one compilation.
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast(args[0].device.type, enabled=False):
+            result = self._guarded(*args)
+        calls, self._graph_calls = self._graph_calls, []
+        if len(self._shortcuts) > _MOST_SHAPES:
+            self._shortcuts.clear()
+        if len(calls) == 1 and (shortcut := _shortcut(args, result, *calls[0])):
+            self._shortcuts[key] = shortcut
+        return result
+
+    def _guarded(self, *args: Any) -> Any:
         try:
             if self._compiled is not None:
-                return self._compiled(x, *args)
+                return self._compiled(*args)
             logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # It warns of a missing GPU.
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # Inductor's imports warn of deprecations inside torch.
-                self._compiled = torch.compile(self.eager, dynamic=True, options=_options())
-                return self._compiled(x, *args)
+                self._compiled = torch.compile(self.eager, dynamic=True, backend=self._build)
+                return self._compiled(*args)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            result = self.eager(x, *args)  # If the input is at fault, this raises the clearer error.
+            result = self.eager(*args)  # If the input is at fault, this raises the clearer error.
             Kernel.compiler_works = False
             logger.warning("Running the slower eager kernels, as compiling failed: %s", str(error).split("\n")[0])
             return result
+
+    def _build(self, graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
+        from torch import _inductor
+
+        built: Any = _inductor.compile(graph, examples, _options())
+
+        def run(*inputs: Any) -> Any:
+            outputs = built(*inputs)
+            self._graph_calls.append((built, inputs, outputs))
+            return outputs
+
+        return run
+
+
+def _shortcut(args: tuple[Any, ...], result: Any, graph: Any, inputs: Any, outputs: Any) -> Callable[..., Any] | None:
+    """A function that hands other tensors to ``graph`` as this call did, or None if that cannot be told."""
+    given = {id(each): n for n, each in enumerate(args) if isinstance(each, Tensor)}
+    made = {id(each): n for n, each in enumerate(outputs)}
+    single = isinstance(result, Tensor)
+    picks = [made.get(id(each), -1) for each in ([result] if single else result or ())]
+    sources = [given.get(id(each), -1) if isinstance(each, Tensor) else len(args) + n for n, each in enumerate(inputs)]
+    if -1 in picks + sources or len(given) < sum(isinstance(each, Tensor) for each in args):
+        return None
+    sizes = tuple(None if isinstance(each, Tensor) else each for each in inputs)
+
+    def call(args: tuple[Any, ...]) -> Any:
+        args += sizes
+        outputs = graph(*[args[n] for n in sources])
+        return outputs[picks[0]] if single else tuple([outputs[n] for n in picks])
+
+    return call
 
 
 def _options() -> dict[str, Any]:
@@ -86,6 +133,7 @@ def _options() -> dict[str, Any]:
     wanted = {
         "compile_threads": 1,  # A pool of compiler processes takes longer to start than these kernels to build.
         "cpp.dynamic_threads": True,
+        "size_asserts": False,  # The guards have checked them.
         "realize_reads_threshold": 32,  # Computing a value twice is cheaper here than storing it.
         "realize_acc_reads_threshold": 32,
         "realize_opcount_threshold": 128,

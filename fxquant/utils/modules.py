@@ -20,7 +20,8 @@ def join(*parts: str) -> str:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return any(getattr(module, kind) for kind in _CALL_HOOKS)
+    forward = module._forward_pre_hooks or module._forward_hooks
+    return bool(forward or module._backward_pre_hooks or module._backward_hooks)
 
 
 def plain_attributes(module: nn.Module) -> dict[str, Any]:
