@@ -174,7 +174,7 @@ class Recorder:
         return Operands(weight, bias)  # type: ignore[arg-type]
 
 
-def marker_name(name: str, quantizer: FakeQuantize, on_grid: Any) -> str:
+def marker_name(name: str, quantizer: FakeQuantize, on_grid: bool) -> str:
     """A tensor that has the quantizer's gain in it already needs a marker without one."""
     return f"{name}.again" if on_grid and quantizer.gain is not None else name
 

@@ -56,7 +56,7 @@ class FakeQuantize(KeepsPrecision):
         self.register_buffer("observer_enabled", torch.ones(1, dtype=torch.uint8))
         self.register_buffer("fake_quant_enabled", torch.ones(1, dtype=torch.uint8))
 
-    def forward(self, x: Any, on_grid: Any = False) -> Any:
+    def forward(self, x: Any, on_grid: bool = False) -> Any:
         """``on_grid`` marks a tensor that this quantizer has rounded already, or a rearrangement of one."""
         if on_grid:
             return x
@@ -89,16 +89,14 @@ class FakeQuantize(KeepsPrecision):
         return None, 1.0
 
     @property
-    def is_plain(self) -> bool:
-        """Whether a fused kernel can stand in for ``quantize``: neither a subclass nor a probe does already."""
-        return (
-            type(self).quantize is FakeQuantize.quantize
-            and vars(self).keys().isdisjoint(("quantize", "forward"))
-            and self.axis is None
-            and self.gain is None
-            and self.scheme.number == "int"
-            and not self.scheme.ties_up
-        )
+    def is_settled(self) -> bool:
+        """Whether a call only rounds to one grid of integers, so that a fused kernel can stand in for it."""
+        overridden = type(self).quantize is not FakeQuantize.quantize or "quantize" in vars(self)
+        if overridden or self.observing or not self.quantizing or self.gain is not None or "forward" in vars(self):
+            return False
+        observer = self.activation_post_process
+        plain = observer.axis is None and observer.scheme.number == "int" and not observer.scheme.ties_up
+        return plain and self.observations >= max(observer.calls, 1)
 
     @property
     def gives_codes(self) -> bool:

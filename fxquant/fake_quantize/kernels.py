@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxquant.fake_quantize.compiler import Kernel
-from fxquant.fake_quantize.recipes import with_recipe
+from fxquant.fake_quantize.recipes import keep, kept, stand_in, with_recipe
 from fxquant.scheme import Grid, along
+from fxquant.utils.compiler import Kernel
 
 
 def _steps(x: Tensor, scale: Tensor) -> Tensor:
@@ -39,6 +39,11 @@ def gradients(x: Tensor, scale: Tensor, zero_point: Tensor, low: int, high: int,
 
 
 _ROUNDED, _GRADIENTS = Kernel(rounded), Kernel(gradients)
+
+
+def is_dense(x: Tensor) -> bool:
+    """Whether ``x`` has no gaps in memory, and its first axis outermost."""
+    return x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)
 
 
 def dense_view(tensor: Tensor, like: Tensor, columns: int) -> Tensor:
@@ -64,7 +69,7 @@ def _run(kernel: Kernel, x: Tensor, scale: Tensor, zero_point: Tensor, grid: tup
         if channels > 1 or not x.dim():
             scale, zero_point = along(scale, axis, x.dim()), along(zero_point, axis, x.dim())
         return kernel.eager(x, scale, zero_point, low, high, *like_x)
-    if not (x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)):
+    if not is_dense(x):
         x = x.clone() if channels == 1 else x.contiguous()
     columns = 0
     if channels > 1:
@@ -88,16 +93,16 @@ class _FakeQuantize(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, learned: Tensor | None, scale: Tensor, zero_point: Tensor, options: tuple[Any, ...]
     ) -> Tensor:
-        ctx.grid, ctx.gain, ctx.clips = options
+        ctx.grid, ctx.gain, ctx.clips, remade = options
         if ctx.clips:
-            ctx.save_for_backward(x, None if learned is None else learned.sign(), scale, zero_point)
+            keep(ctx, remade or x, None if learned is None else learned.sign(), scale, zero_point)
         return _rounded(x, scale, zero_point, ctx.grid)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if not ctx.clips:
             return grad, None, None, None, None
-        x, sign, scale, zero_point = ctx.saved_tensors
+        x, sign, scale, zero_point = kept(ctx)
         grad, raw = _run(_GRADIENTS, x.detach(), scale, zero_point, ctx.grid, grad)
         return grad, scale_gradient(raw, sign, ctx.gain), None, None, None
 
@@ -112,13 +117,20 @@ def fake_quantize(
     """
     if grid.number != "int" or grid.block_size or grid.ties_up:
         return _by_autograd(x, grid, learned, gain)
-    options = ((grid.quant_min, grid.quant_max, grid.axis), gain, clips)
+    codes = grid.quant_min, grid.quant_max, grid.axis
     if not torch.is_grad_enabled():
-        return _rounded(x, grid.scale, grid.zero_point, options[0])
-    y = _FakeQuantize.apply(x, learned, grid.scale, grid.zero_point, options)
+        return _rounded(x, grid.scale, grid.zero_point, codes)
+    remade = stand_in(x) if clips else None
+    y = _FakeQuantize.apply(x, learned, grid.scale, grid.zero_point, (codes, gain, clips, remade))
     if not clips and not x.is_leaf:  # Nothing else keeps that tensor.
         return y
-    return with_recipe(y, functools.partial(_rounded, grid=options[0]), x, grid.scale, grid.zero_point)
+    return remakeable(y, remade.recipe if remade else x, grid)
+
+
+def remakeable(y: Tensor, x: Any, grid: Grid) -> Tensor:
+    """``y``, with the recipe of rounding ``x`` to ``grid``."""
+    make = functools.partial(_rounded, grid=(grid.quant_min, grid.quant_max, grid.axis))
+    return with_recipe(y, make, x, grid.scale, grid.zero_point)
 
 
 def _by_autograd(x: Tensor, grid: Grid, learned: Tensor | None, gain: float) -> Tensor:

@@ -1,10 +1,41 @@
 """A weight grid that always spans the present weights."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from fxquant.fake_quantize.base import FakeQuantize
-from fxquant.fake_quantize.kernels import fake_quantize
-from fxquant.scheme import Grid
+from fxquant.fake_quantize.kernels import dense_view, fake_quantize, is_dense, remakeable, rounded
+from fxquant.scheme import Grid, QuantizeScheme
+from fxquant.utils.compiler import Kernel
+
+
+def _spanning(x: Tensor, scheme: QuantizeScheme, axis: int | None, *buffers: Tensor) -> tuple[Tensor, ...]:
+    """The scale and zero point that span ``x``, which are also written into ``buffers``."""
+    others = [dim for dim in range(x.dim()) if dim != axis]
+    found = tuple(each.reshape(-1) for each in scheme.fit(x.amin(others).float(), x.amax(others).float()))
+    for buffer, value in zip(buffers, found, strict=True):
+        buffer.copy_(value)
+    return found
+
+
+@Kernel
+def _fit_and_round(rows: Tensor, scheme: QuantizeScheme, *buffers: Tensor) -> tuple[Tensor, ...]:
+    scale, zero_point = _spanning(rows, scheme, 0, *buffers)
+    return *rounded(rows, scale[:, None], zero_point[:, None], scheme.quant_min, scheme.quant_max), scale, zero_point
+
+
+class _Straight(torch.autograd.Function):
+    """A result that passes its gradient to ``x``."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, result: tuple[Tensor]) -> Tensor:
+        return result[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
 
 
 class TrackingFakeQuantize(FakeQuantize):
@@ -25,14 +56,15 @@ class TrackingFakeQuantize(FakeQuantize):
         """The observer has no say."""
 
     def quantize(self, x: Tensor) -> Tensor:
-        return fake_quantize(x, self._fit(x), clips=False)
+        scheme = self.scheme
+        by_rows = self.axis == 0 and 1 < len(x) < x.numel() and is_dense(x) and x.dtype == torch.float32
+        if not by_rows or scheme.number != "int" or scheme.ties_up or scheme.pot_scale or torch.compiler.is_compiling():
+            return fake_quantize(x, self._fit(x), clips=False)
+        with torch.no_grad():
+            y, *grid = _fit_and_round(dense_view(x, x, x.numel() // len(x)), scheme, self.scale, self.zero_point)
+        y = _Straight.apply(x, (y.as_strided(x.shape, x.stride()),))
+        return remakeable(y, x, scheme.grid(grid[0], grid[1], 0)) if x.is_leaf else y
 
     def _fit(self, x: Tensor) -> Grid:
-        values, scheme, axis = x.detach(), self.scheme, self.axis
-        others = [dim for dim in range(x.dim()) if dim != axis]
-        scale, zero_point = scheme.fit(values.amin(others).float(), values.amax(others).float())
-        if axis is None:
-            scale, zero_point = scale[None], zero_point[None]
-        self.scale.copy_(scale)
-        self.zero_point.copy_(zero_point)
-        return scheme.grid(scale, zero_point, axis)
+        scale, zero_point = _spanning(x.detach(), self.scheme, self.axis, self.scale, self.zero_point)
+        return self.scheme.grid(scale, zero_point, self.axis)

@@ -10,6 +10,7 @@ from torch.nn.utils import parametrize
 
 from fxquant.errors import ConfigError
 from fxquant.graph.bytecode import TORCH, is_user_file, reachable_instructions
+from fxquant.graph.chains import grouped
 from fxquant.graph.norms import canonicalize_norms
 from fxquant.graph.ops import Kind, module_op
 from fxquant.graph.proxy import Untraceable
@@ -42,7 +43,7 @@ class Capture:
             if region.module is self.model and self.model not in self.exposed:
                 root = TracedModule.over(self.model, region.graph)
             else:
-                vars(extend(region.module, TracedForward))["_program"] = Program(region.graph)
+                vars(extend(region.module, TracedForward))["_program"] = Program(region.graph, grouped(region))
         return root
 
 

@@ -13,7 +13,6 @@ from fxquant.fake_quantize import FakeQuantize
 from fxquant.graph.ops import ARITHMETIC, Kind
 from fxquant.graph.region import Region
 from fxquant.nn.layer import QuantizedLayer
-from fxquant.nn.offers import SMOOTH, Skippable, taken_activation, taken_quantizer
 from fxquant.nn.pool import LeanMaxPool
 from fxquant.observer import RangeObserver
 from fxquant.utils.modules import extend, has_hooks
@@ -86,40 +85,3 @@ def use_channels_last(region: Region) -> None:
             extend(pool, LeanMaxPool)
     for node in layers:
         node.update_kwarg("channels_last", True)
-        _offer(region, node, layers[node])
-
-
-def _offer(region: Region, node: fx.Node, layer: QuantizedLayer) -> None:
-    """Offer a layer with BN the smooth activation and the quantizer that alone read it."""
-    if layer.bn is None or {"scale", "shift"} & node.kwargs.keys():
-        return
-
-    def offer(decide: Any, keyword: str, steps: list[fx.Node], their_keyword: str, *earlier: fx.Node) -> fx.Node:
-        with region.graph.inserting_before(node):
-            modules = [region.graph.create_node("get_attr", each.target) for each in (node, *steps)]
-            decision = region.graph.call_function(decide, (*modules, *earlier))
-        node.update_kwarg(keyword, decision)
-        for step in steps:
-            step.update_kwarg(their_keyword, decision)
-        return decision
-
-    (reader, module), earlier = _next_step(region, node), []
-    observers = [reader] * isinstance(module, RangeObserver)
-    step, activation = _next_step(region, reader) if observers else (reader, module)
-    if getattr(activation, "float_class", type(activation)) in SMOOTH and layer.fused_activation is None:
-        if not isinstance(activation, Skippable):
-            extend(activation, Skippable)
-        earlier = [offer(taken_activation, "smooth", [step, *observers], "done")]
-        reader, module = _next_step(region, step)
-    if isinstance(module, FakeQuantize):
-        offer(taken_quantizer, "sink", [reader], "on_grid", *earlier)
-
-
-def _next_step(region: Region, node: fx.Node) -> tuple[Any, Any]:
-    """The only reader of ``node``, and its module, looking past identities."""
-    readers = region.readers(node)
-    if len(readers) != 1 or readers[0].kwargs:
-        return None, None
-    module = region.called(readers[0])
-    idle = type(module) is nn.Identity and not has_hooks(module)
-    return _next_step(region, readers[0]) if idle else (readers[0], module)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from fxquant.graph.chains import grouped
 from fxquant.graph.region import Region
 from fxquant.graph.untraced import paused
 from fxquant.utils.modules import plain_attributes
@@ -60,6 +61,13 @@ class TracedModule(fx.GraphModule):
         self.graph = graph
         return self
 
+    def recompile(self) -> Any:
+        """``graph`` and ``code`` show every step. The forward pass runs some of them together."""
+        code = super().recompile()
+        if (faster := grouped(Region("", self, self.graph))) is not None:
+            type(self).forward = _function(faster)
+        return code
+
     @staticmethod
     def can_hold(model: nn.Module) -> bool:
         """False if the model uses a name that GraphModule needs for itself."""
@@ -108,24 +116,27 @@ def _blank(name: str) -> TracedModule:
     return TracedModule(nn.Module(), fx.Graph(), name)
 
 
-class Program:
-    """A graph as a function of the module that its targets are relative to."""
+def _function(graph: fx.Graph) -> Any:
+    holder = fx.GraphModule(nn.Module(), fx.Graph())
+    holder.graph = graph
+    return type(holder).forward
 
-    def __init__(self, graph: fx.Graph) -> None:
-        self.graph = graph
-        holder = _blank("Program")
-        holder.graph = graph
-        self.run = type(holder).forward
+
+class Program:
+    """A graph as a function of the module that its targets are relative to. If given, ``faster`` runs in its place."""
+
+    def __init__(self, graph: fx.Graph, faster: fx.Graph | None = None) -> None:
+        self.graph, self.faster, self.run = graph, faster, _function(faster or graph)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _program, (_flatten(self.graph),)
+        return _program, tuple(_flatten(each) for each in (self.graph, self.faster) if each is not None)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Program":
         return self  # It holds no state and never changes.
 
 
-def _program(rows: list[tuple[Any, ...]]) -> Program:
-    return Program(_rebuild(rows))
+def _program(*graphs: list[tuple[Any, ...]]) -> Program:
+    return Program(*map(_rebuild, graphs))
 
 
 class TracedForward(nn.Module):

@@ -1,10 +1,16 @@
 """Scaled dot-product attention, opened up so that its second product has quantized operands too."""
 
+import functools
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxquant.fake_quantize import FakeQuantize
+from fxquant.fake_quantize.kernels import fake_quantize
+from fxquant.fake_quantize.recipes import is_worth_remaking, recomputed
+from fxquant.utils.modules import has_hooks
 
 
 class QuantizedAttention(nn.Module):
@@ -32,17 +38,44 @@ class QuantizedAttention(nn.Module):
             )
         if enable_gqa:
             key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
-        scores = query @ key.transpose(-2, -1) * (query.shape[-1] ** -0.5 if scale is None else scale)
-        if is_causal:
-            visible = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
-            scores = scores.masked_fill(~visible, -torch.inf)
-        if attn_mask is None:
-            weights = scores.softmax(-1)
-        else:
-            if attn_mask.dtype == torch.bool:
-                attn_mask = torch.zeros_like(attn_mask, dtype=scores.dtype).masked_fill(~attn_mask, -torch.inf)
-            # Like torch, give zeros and not NaN for a query that may see no key.
-            blind = attn_mask.amax(-1, keepdim=True) == -torch.inf
-            weights = (scores + attn_mask.masked_fill(blind, 0)).softmax(-1).masked_fill(blind, 0).to(scores.dtype)
-        weights = quantizer(weights)
-        return (F.dropout(weights, dropout_p) if dropout_p else weights) @ value
+        attend = functools.partial(_attend, attn_mask, dropout_p, is_causal, scale)
+        steady = quantizer.is_settled and not (dropout_p or has_hooks(quantizer))
+        if not (steady and is_worth_remaking(query) and torch.is_grad_enabled()) or getattr(
+            attn_mask, "requires_grad", False
+        ):
+            return attend(quantizer, query, key, value)
+        grid = quantizer.grid()
+
+        def again(query: Tensor, key: Tensor, value: Tensor, learned: Tensor | None) -> Tensor:
+            return attend(
+                lambda weights: fake_quantize(weights, grid, learned, quantizer.learning(weights)[1]), query, key, value
+            )
+
+        # The weights are by far the largest tensors here, and a fused float kernel does not keep them either.
+        return recomputed(again, query, key, value, quantizer.learning(query)[0])
+
+
+def _attend(
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    quantizer: Callable[[Tensor], Tensor],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+) -> Tensor:
+    scores = (query @ key.transpose(-2, -1)) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        visible = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+        scores = scores.masked_fill(~visible, -torch.inf)
+    if attn_mask is None:
+        weights = scores.softmax(-1)
+    else:
+        if attn_mask.dtype == torch.bool:
+            attn_mask = torch.zeros_like(attn_mask, dtype=scores.dtype).masked_fill(~attn_mask, -torch.inf)
+        # Like torch, give zeros and not NaN for a query that may see no key.
+        blind = attn_mask.amax(-1, keepdim=True) == -torch.inf
+        weights = (scores + attn_mask.masked_fill(blind, 0)).softmax(-1).masked_fill(blind, 0).to(scores.dtype)
+    weights = quantizer(weights)
+    return (F.dropout(weights, dropout_p) if dropout_p else weights) @ value

@@ -1,98 +1,135 @@
-"""Training BN, the activation and the next quantizer, if there is one, in one pass over a channels-last tensor.
+"""Training BN and what follows it, in one pass over a channels-last tensor.
 
-    y = fake_quantize(activation(x * a + b)),   a = gamma / batch_std,   b = beta - batch_mean * a
+    y = fake_quantize(activation(x * a + b + other)),   a = gamma / batch_std,   b = beta - batch_mean * a
 
-Only x is kept for the backward pass, which computes the two tensors in between again.
+Each of the three later steps may be absent. Only x and ``other`` are kept for the backward pass, which computes
+the tensors in between again.
 """
 
 import functools
-import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fxquant.fake_quantize import FakeQuantize
-from fxquant.fake_quantize.compiler import Kernel
 from fxquant.fake_quantize.kernels import dense_view, fake_quantize, gradients, rounded, scale_gradient
-from fxquant.fake_quantize.recipes import with_recipe
+from fxquant.fake_quantize.recipes import gradients_of, is_worth_remaking, keep, kept, stand_in, with_recipe
+from fxquant.nn import integer
+from fxquant.nn.activations import BOUNDS
+from fxquant.observer import RangeObserver
 from fxquant.scheme import Grid
+from fxquant.utils.compiler import LONG_SUM, Kernel
 
-# An activation is a pair of bounds, so that these three share one compilation, or the name of a smooth function.
-_BOUNDS = {
-    None: torch.tensor([-torch.inf, torch.inf]),
-    "relu": torch.tensor([0.0, torch.inf]),
-    "relu6": torch.tensor([0.0, 6.0]),
-}
+# To a kernel, an activation is a pair of bounds, so that those share one compilation, or the name of a smooth one.
+_BOUNDS = {name: torch.tensor(ends, dtype=torch.float32, device="cpu") for name, ends in BOUNDS.items()}
+_LARGE = 1 << 19  # Running the kernel again for a smaller result costs more time than the memory is worth.
+
+
+class Tail(NamedTuple):
+    """The steps after a layer's BN that one kernel does, in their order."""
+
+    observer: RangeObserver | None = None
+    other: Tensor | None = None
+    activation: str | None = None
+    quantizer: FakeQuantize | None = None
 
 
 def _activated(z: Tensor, activation: Any) -> Tensor:
     return getattr(F, activation)(z) if isinstance(activation, str) else z.clamp(activation[0], activation[1])
 
 
+def _summed(x: Tensor, a: Tensor, b: Tensor, other: Tensor | None) -> Tensor:
+    z = (x * a).add_(b)
+    return z if other is None else z.add_(other)
+
+
 @Kernel
-def _forward(x: Tensor, a: Tensor, b: Tensor, activation: Any, *grid: Any) -> Tensor:
-    y = _activated((x * a).add_(b), activation)
+def _forward(x: Tensor, a: Tensor, b: Tensor, other: Tensor | None, activation: Any, *grid: Any) -> Tensor:
+    y = _activated(_summed(x, a, b, other), activation)
     return rounded(y, *grid)[0] if grid else y
 
 
 @Kernel
-def _backward(x: Tensor, a: Tensor, b: Tensor, activation: Any, grad: Tensor, *grid: Any) -> tuple[Tensor, ...]:
-    z = (x * a).add_(b)
-    by_row: list[Tensor] = []
+def _backward(
+    x: Tensor, a: Tensor, b: Tensor, other: Tensor | None, activation: Any, grad: Tensor, *grid: Any
+) -> tuple[Tensor, ...]:
+    z = _summed(x, a, b, other)
+    raw: list[Tensor] = []
     if grid:  # Summing by rows lets the compiler put the sum into the same loop.
-        grad, *by_row = gradients(_activated(z, activation), grid[0].expand(len(x), 1), *grid[1:], grad)  # type: ignore[call-arg]
+        grad, *raw = gradients(_activated(z, activation), grid[0].expand(len(x), 1), *grid[1:], grad)  # type: ignore[call-arg]
     if isinstance(activation, str):
-        return getattr(torch.ops.aten, f"{activation}_backward")(grad, z), *by_row
-    return grad.masked_fill((z <= activation[0]) | (z >= activation[1]), 0), *by_row
+        return getattr(torch.ops.aten, f"{activation}_backward")(grad, z), *raw
+    return grad.masked_fill((z <= activation[0]) | (z >= activation[1]), 0), *raw
 
 
 @Kernel
-def _through_norm(grad: Tensor, x: Tensor, a: Tensor, slope: Tensor, constant: Tensor) -> None:
-    """In place: a fresh tensor of this size would cost more than the arithmetic."""
-    grad.mul_(a).addcmul_(x, slope).add_(constant)
+def _through_norm(grad: Tensor, x: Tensor, a: Tensor, mean: Tensor, inverse_std: Tensor) -> tuple[Tensor, Tensor]:
+    """Overwrites ``grad`` with the gradient of ``x``, and gives those of gamma and beta.
+
+    dx = a * (grad - mean(grad) - normalized * mean(grad * normalized))
+
+    Both are [blocks, rows, channels]. Summing a block at a time keeps the compiled loop within the cache.
+    """
+    centred = x - mean
+    of_gamma, of_beta = (grad * centred).sum(1).sum(0) * inverse_std, grad.sum(1).sum(0)
+    share = 1 / (x.shape[0] * x.shape[1])
+    grad.sub_(centred.mul_(of_gamma * inverse_std * share).add_(of_beta * share)).mul_(a)
+    return of_gamma, of_beta
+
+
+@functools.lru_cache(1024)
+def _block_size(rows: int) -> int:
+    """The divisor that is nearest to 64, with no long sum if that can be. 1 if there is none."""
+    sizes = [size for size in range(2, min(rows // 2, LONG_SUM) + 1) if rows % size == 0]
+    return min(sizes, key=lambda size: (rows > size * LONG_SUM, max(size / 64, 64 / size)), default=1)
 
 
 @Kernel
-def _in_place(x: Tensor, activation: Any, *grid: Any) -> None:
-    x.copy_(rounded(_activated(x, activation), *grid)[0])
+def _in_place(x: Tensor, other: Tensor | None, activation: Any, *grid: Any) -> None:
+    x.copy_(rounded(_activated(x if other is None else x + other, activation), *grid)[0])
 
 
-def _result(activation: Any, codes: tuple[int, ...], x: Tensor, a: Tensor, b: Tensor, *grid: Tensor) -> Tensor:
-    return _forward(dense_view(x, x, len(a)), a, b, activation, *grid, *codes).as_strided(x.shape, x.stride()).detach()
+def _view(other: Tensor | None, x: Tensor, columns: int) -> Tensor | None:
+    return None if other is None else dense_view(other, x, columns)
+
+
+def _result(activation: Any, codes: Any, x: Tensor, other: Tensor | None, a: Tensor, b: Tensor, *grid: Any) -> Tensor:
+    y = _forward(dense_view(x, x, x.shape[1]), a, b, _view(other, x, x.shape[1]), activation, *grid, *codes)
+    return y.as_strided(x.shape, x.stride()).detach()
 
 
 class _NormAndRound(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, gamma: Tensor, beta: Tensor, learned: Tensor | None, options: tuple[Any, ...]
+        ctx: Any, x: Tensor, gamma: Tensor, beta: Tensor, other: Tensor | None, learned: Tensor | None, options: Any
     ) -> Tensor:
-        ctx.eps, ctx.gain, ctx.activation, ctx.codes, mean, inverse_std, terms = options
-        ctx.save_for_backward(x, gamma, mean, inverse_std, None if learned is None else learned.sign(), *terms)
+        ctx.eps, ctx.gain, ctx.activation, ctx.codes, for_other, mean, inverse_std, terms = options
+        keep(ctx, x, for_other or other, gamma, mean, inverse_std, None if learned is None else learned.sign(), *terms)
         ctx.beta, ctx.learned = beta, learned
-        return _result(ctx.activation, ctx.codes, x, *terms)
+        return _result(ctx.activation, ctx.codes, x, other, *terms)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, gamma, mean, inverse_std, sign, a, b, *grid = ctx.saved_tensors
+        x, other, gamma, mean, inverse_std, sign, a, b, *grid = kept(ctx)
         if torch.is_grad_enabled():  # This pass is itself being differentiated, so it takes the separate steps.
-            y = _activated(F.batch_norm(x, None, None, gamma, ctx.beta, True, eps=ctx.eps), ctx.activation)
-            y = fake_quantize(y, Grid(*grid, *ctx.codes), ctx.learned, ctx.gain) if grid else y
-            inputs = list(itertools.compress((x, gamma, ctx.beta, ctx.learned), ctx.needs_input_grad))
-            found = iter(torch.autograd.grad(y, inputs, grad, create_graph=True))
-            return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
-        rows, grad = (dense_view(each, x, len(a)) for each in (x, grad))
-        grad, *raw = _backward(rows, a, b, ctx.activation, grad, *grid, *ctx.codes)
+
+            def apart(x: Tensor, gamma: Tensor, beta: Tensor, other: Tensor | None, learned: Tensor | None) -> Tensor:
+                z = F.batch_norm(x, None, None, gamma, beta, True, eps=ctx.eps)
+                y = _activated(z if other is None else z + other, ctx.activation)
+                return fake_quantize(y, Grid(*grid, *ctx.codes), learned, ctx.gain) if grid else y
+
+            return gradients_of(apart, (x, gamma, ctx.beta, other, ctx.learned), ctx.needs_input_grad, grad)
+        columns = x.shape[1]
+        rows, grad = dense_view(x, x, columns), dense_view(grad, x, columns)
+        grad, *raw = _backward(rows, a, b, _view(other, x, columns), ctx.activation, grad, *grid, *ctx.codes)
         of_x = grad.as_strided(x.shape, x.stride())
-        _, of_gamma, of_beta = torch.ops.aten.native_batch_norm_backward(
-            of_x, x, gamma, None, None, mean, inverse_std, True, ctx.eps, [False, True, True]
-        )
-        # dx = a * (grad - mean(grad) - normalized * mean(grad * normalized))
-        share = a / -len(rows)
-        slope = share * of_gamma * inverse_std
-        _through_norm(grad, rows, a, slope, torch.addcmul(share * of_beta, slope, mean, value=-1))
-        return of_x, of_gamma, of_beta, scale_gradient(raw[0].sum(), sign, ctx.gain) if raw else None, None
+        of_other = of_x.clone() if ctx.needs_input_grad[3] else None
+        size = _block_size(rows.shape[0])
+        blocks = (each.view(-1, size, columns).detach() for each in (grad, rows))
+        of_gamma, of_beta = (_through_norm if size > 1 else _through_norm.eager)(*blocks, a, mean, inverse_std)
+        return of_x, of_gamma, of_beta, of_other, scale_gradient(raw[0].sum(), sign, ctx.gain) if raw else None, None
 
 
 def can_fuse(x: Tensor) -> bool:
@@ -100,30 +137,39 @@ def can_fuse(x: Tensor) -> bool:
     return dense and x.dtype == torch.float32 and x.is_cpu and x.numel() > x.shape[1] > 1
 
 
-def norm_and_round(x: Tensor, norm: Any, name: str | None, quantizer: FakeQuantize | None, observer: Any) -> Tensor:
-    """``observer``, if any, is shown the extremes of what enters the activation."""
+def norm_and_round(x: Tensor, norm: Any, tail: Tail) -> Tensor:
+    observer, other, name, quantizer = tail
+    gamma, beta = norm.weight, norm.bias
     with torch.no_grad():
         mean, variance = torch.batch_norm_update_stats(x, norm.running_mean, norm.running_var, norm.momentum)
         norm.num_batches_tracked.add_(1)
         inverse_std = variance.add_(norm.eps).rsqrt_()
-        a = norm.weight * inverse_std
-        terms = [a, torch.addcmul(norm.bias, mean, a, value=-1)]
+        a = gamma * inverse_std
+        terms = [a, torch.addcmul(beta, mean, a, value=-1)]
         if observer is not None:
-            rows = dense_view(x, x, len(a))
-            observer(torch.stack([rows.amin(0), rows.amax(0)]) * a + terms[1])
+            observer.follow_scaled(dense_view(x, x, x.shape[1]), *terms)
     activation, learned, gain = _BOUNDS.get(name, name), None, 1.0
     codes: tuple[int, ...] = ()
     if quantizer is not None:
         learned, gain = quantizer.learning(x)
         grid = quantizer.grid()
         terms, codes = [*terms, grid.scale, grid.zero_point], (grid.quant_min, grid.quant_max)
-    options = (norm.eps, gain, activation, codes, mean, inverse_std, terms)
-    y = _NormAndRound.apply(x, norm.weight, norm.bias, learned, options)
-    return with_recipe(y, functools.partial(_result, activation, codes), x, *terms)
+    options = (norm.eps, gain, activation, codes, stand_in(other), mean, inverse_std, terms)
+    y = _NormAndRound.apply(x, gamma, beta, other, learned, options)
+    if other is None:
+        make = functools.partial(_result, activation, codes)
+        return with_recipe(y, make, x, None, *terms) if y.numel() >= _LARGE else y
+    # Made again from its operands, the last sum of a residual stream would need all those before it.
+    if quantizer is not None and is_worth_remaking(y) and integer.has_codes(quantizer):
+        with torch.no_grad():
+            encoded = integer.encode(y, quantizer)
+        return y if encoded is None else with_recipe(y, integer.decode, *encoded)
+    return y
 
 
-def activate_and_round_(x: Tensor, name: str | None, quantizer: FakeQuantize) -> Tensor:
+def activate_and_round_(x: Tensor, other: Tensor | None, name: str | None, quantizer: FakeQuantize) -> Tensor:
     """What is left of that pass in evaluation, where BN is folded. It overwrites ``x``."""
     grid = quantizer.grid()
-    _in_place(dense_view(x, x, 0), _BOUNDS[name], grid.scale, grid.zero_point, grid.quant_min, grid.quant_max)
+    ends = grid.scale, grid.zero_point, grid.quant_min, grid.quant_max
+    _in_place(dense_view(x, x, 0), _view(other, x, 0), _BOUNDS.get(name, name), *ends)
     return x

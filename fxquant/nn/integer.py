@@ -4,18 +4,22 @@ The result is the float layer's up to its last bit, in half the time or less.
 """
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fxquant.fake_quantize import FakeQuantize
-from fxquant.fake_quantize.compiler import Kernel
-from fxquant.fake_quantize.kernels import dense_view
+from fxquant.fake_quantize.kernels import dense_view, is_dense
+from fxquant.nn.activations import BOUNDS
+from fxquant.utils.compiler import Kernel
 from fxquant.utils.modules import has_hooks
 
 # Making the codes pays only if each input, and each weight, is in this many products.
 _USES_OF_INPUT, _USES_OF_WEIGHT = 128, 192
+_PRODUCTS = 1 << 26  # In training, where every call packs the weight, there must also be this many in all.
+_ONE = torch.ones(1, dtype=torch.float32, device="cpu")
 
 
 class Geometry(NamedTuple):
@@ -23,6 +27,33 @@ class Geometry(NamedTuple):
     padding: tuple[int, ...] = (0, 0)
     dilation: tuple[int, ...] = (1, 1)
     groups: int = 1
+
+
+class Codes(NamedTuple):
+    """A tensor as ``(values - zero_point) * scale``, with uint8 values."""
+
+    values: Tensor
+    scale: Tensor
+    zero_point: Tensor
+
+
+class Packed(NamedTuple):
+    """A weight as the kernel wants it."""
+
+    codes: Any
+    scales: Tensor  # The input's scale times each output channel's.
+    zero_points: Tensor
+    input_zero_point: int
+
+
+class Finish(NamedTuple):
+    """What the kernel does to its result: an activation, by oneDNN's name, and perhaps rounding to uint8."""
+
+    scale: float = 1.0
+    zero_point: int = 0
+    dtype: torch.dtype | None = torch.float32
+    activation: str = "none"
+    bounds: tuple[float, ...] = ()
 
 
 @Kernel
@@ -35,31 +66,60 @@ def _decoded(codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
     return codes.float().sub_(zero_point).mul_(scale)
 
 
-def encode(x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor | None:
-    """None if ``x`` holds NaN, which has no code and must not be lost."""
-    codes, total = _encoded(dense_view(x, x, 0), scale, zero_point)
-    return None if total.isnan() else codes.as_strided(x.shape, x.stride())
+@Kernel
+def _weight_codes(rows: Tensor, scales: Tensor) -> Tensor:
+    return (rows / scales[:, None]).round_().to(torch.int8)
+
+
+def encode(x: Tensor, source: FakeQuantize) -> Codes | None:
+    """The codes of a dense result of ``source``. None if it holds NaN, which has no code and must not be lost."""
+    grid = unsigned_grid(source)
+    codes, total = _encoded(dense_view(x, x, 0), *grid)
+    return None if math.isnan(total.item()) else Codes(codes.as_strided(x.shape, x.stride()), *grid)
 
 
 def decode(codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
     return _decoded(dense_view(codes, codes, 0), scale, zero_point).as_strided(codes.shape, codes.stride())
 
 
-def pack(weight: Tensor, scales: Tensor, codes: Tensor, zero_point: int, geometry: Geometry) -> Any:
-    """The codes of a weight on the grid of ``scales``, laid out for an input like ``codes``."""
-    own = (weight / scales.reshape(-1, 1, 1, 1)).round_().to(torch.int8)
+def pack(weight: Tensor, scales: Tensor, x: Codes, geometry: Geometry) -> Packed:
+    """A weight that lies on the grid of ``scales``, laid out for an input like ``x``."""
+    weight, count = weight if is_dense(weight) else weight.contiguous(), weight.shape[0]
+    scales, zero_point = scales.expand(count).contiguous(), int(x.zero_point)
+    rows = dense_view(weight, weight, weight.numel() // count)
+    codes = (_weight_codes if min(rows.shape) > 1 else _weight_codes.eager)(rows, scales)
     # The layout does not depend on the scales, and torch would read them one at a time.
-    return torch.ops.onednn.qconv_prepack(own, torch.ones(1), 1.0, zero_point, *geometry, list(codes.shape))
-
-
-def convolve(
-    codes: Tensor, zero_point: int, packed: Any, scales: Tensor, bias: Tensor | None, geometry: Geometry
-) -> Tensor:
-    """``scales`` holds the input's scale times each output channel's."""
-    zeros = torch.zeros(len(scales), dtype=torch.long)
-    return torch.ops.onednn.qconv_pointwise(
-        codes, 1.0, zero_point, packed, scales, zeros, bias, *geometry, 1.0, 0, torch.float32, "none", [], ""
+    codes = torch.ops.onednn.qconv_prepack(
+        codes.as_strided(weight.shape, weight.stride()), _ONE, 1.0, zero_point, *geometry, x.values.shape
     )
+    return Packed(codes, scales * x.scale, torch.zeros(count, dtype=torch.long), zero_point)
+
+
+def convolve(codes: Tensor, weight: Packed, bias: Tensor | None, geometry: Geometry, finish: Finish) -> Tensor:
+    return torch.ops.onednn.qconv_pointwise.default(
+        codes, 1.0, weight.input_zero_point, *weight[:3], bias, *geometry, *finish, ""
+    )
+
+
+def finishing(activation: str | None) -> Finish:
+    if activation in BOUNDS:
+        return Finish(activation="hardtanh", bounds=BOUNDS[activation]) if activation else Finish()
+    return Finish(activation="swish" if activation == "silu" else str(activation))
+
+
+def finishing_in_codes(activation: str | None, sink: FakeQuantize, scale: Tensor, zero_point: Tensor) -> Finish | None:
+    """None if the kernel cannot round to that grid of ``sink``. By itself it only clamps to 0..255."""
+    step, zero, last = scale.item(), int(zero_point), sink.quant_max + _shift(sink)
+    finish = finishing(activation)._replace(scale=step, zero_point=zero, dtype=None)
+    if not math.isfinite(step) or activation not in BOUNDS:
+        return finish if math.isfinite(step) and last == 255 else None
+    low, high = BOUNDS[activation]
+    return finish._replace(activation="hardtanh", bounds=(max(low, -zero * step), min(high, (last - zero) * step)))
+
+
+@functools.cache
+def has_onednn() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
 @functools.cache
@@ -67,33 +127,43 @@ def largest_product() -> int:
     """The largest product of two codes that this CPU sums exactly: without VNNI, pairs of them must fit 16 bits."""
     scales = torch.arange(1.0, 33)
     weight = 127 * scales.reshape(-1, 1, 1, 1).expand(32, 32, 1, 1)
-    for code in (255, 127) if torch.backends.mkldnn.is_available() else ():
+    for code in (255, 127) if has_onednn() else ():
         codes = torch.full((1, 32, 4, 4), code, dtype=torch.uint8).contiguous(memory_format=torch.channels_last)
         try:
-            result = convolve(codes, 0, pack(weight, scales, codes, 0, Geometry()), scales, None, Geometry())
+            packed = pack(weight, scales, Codes(codes, _ONE, _ONE - 1), Geometry())
+            result = convolve(codes, packed, None, Geometry(), Finish())
         except (AttributeError, RuntimeError):  # This build of torch lacks the operators.
             break
-        exact = (result == 32 * code * weight[:, 0]).all()
-        if exact and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        if (result == 32 * code * weight[:, 0]).all():
             return 255 * 128 if code == 255 else 2**14 - 1
     return 0
 
 
 def pays(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
     windows = weight.shape[1] * geometry.stride[0] * geometry.stride[1]
-    return (
-        geometry.groups == 1 and weight.numel() >= _USES_OF_INPUT * windows and x.numel() >= _USES_OF_WEIGHT * windows
-    )
+    uses_of_input, uses_of_weight = weight.numel() // windows, x.numel() // windows
+    enough = not torch.is_grad_enabled() or uses_of_weight * weight.numel() >= _PRODUCTS
+    return geometry.groups == 1 and enough and uses_of_input >= _USES_OF_INPUT and uses_of_weight >= _USES_OF_WEIGHT
 
 
-def unsigned_grid(source: FakeQuantize | None, own: FakeQuantize) -> tuple[Tensor, Tensor] | None:
-    """The scale and zero point of the input's uint8 codes, if the two quantizers allow an exact integer product."""
-    if source is None or has_hooks(source) or source.dropped or source.axis is not None or not source.gives_codes:
-        return None
-    if not (own.gives_codes and own.scheme.signed) or own.scheme.block_size:
-        return None
-    shift = 0 if source.non_negative and source.offset is None else -source.quant_min
-    if (source.quant_max + shift) * -own.quant_min > largest_product():
-        return None
-    grid = source.grid()
-    return grid.scale, grid.zero_point + shift
+def has_codes(source: FakeQuantize) -> bool:
+    """Whether what ``source`` hands to its readers can be written as ``Codes``."""
+    return source.gives_codes and not (has_hooks(source) or source.dropped or source.axis is not None)
+
+
+def is_exact(source: FakeQuantize, own: FakeQuantize) -> bool:
+    """Whether the kernels give the exact product of the codes of an input and of a weight."""
+    scheme = own.scheme
+    if not (has_codes(source) and own.gives_codes and scheme.signed) or scheme.block_size:
+        return False
+    return (source.quant_max + _shift(source)) * -scheme.quant_min <= largest_product()
+
+
+def unsigned_grid(source: FakeQuantize) -> tuple[Tensor, Tensor]:
+    """The scale and zero point of the uint8 codes."""
+    grid, shift = source.grid(), _shift(source)
+    return grid.scale, grid.zero_point + shift if shift else grid.zero_point
+
+
+def _shift(source: FakeQuantize) -> int:
+    return 0 if source.non_negative and source.offset is None else -source.quant_min

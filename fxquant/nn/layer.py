@@ -22,13 +22,11 @@ from torch import Tensor, nn
 from fxquant.errors import ConfigError
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.nn.batch_norm import is_fixed, scale_and_shift
-from fxquant.nn.fused_norm import activate_and_round_, can_fuse, norm_and_round
-from fxquant.nn.offers import Smooth, hides_norm
 from fxquant.nn.product import fast_product
 from fxquant.nn.reuse import forget, reused
 from fxquant.nn.weights import Operands, QuantizedWeights
 from fxquant.scheme import along, usable_scale
-from fxquant.utils.modules import extend, has_hooks
+from fxquant.utils.modules import extend
 
 _TRANSPOSED = {1: F.conv_transpose1d, 2: F.conv_transpose2d, 3: F.conv_transpose3d}
 _ACTIVATIONS = {"relu": F.relu, "relu6": F.relu6}
@@ -81,15 +79,12 @@ class QuantizedLayer(QuantizedWeights):
         planned: bool = False,
         channels_last: bool = False,
         source: FakeQuantize | None = None,
-        smooth: Smooth | None = None,
-        sink: FakeQuantize | None = None,
         scale: Constant = None,
         shift: Constant = None,
     ) -> Tensor:
         """A graph passes ``planned``. Untraced code gets the bare layer, as it goes on to call BN by itself.
 
-        ``source`` is the quantizer of the input. The activation ``smooth`` and the quantizer ``sink`` follow
-        the layer, and are applied here if they are given.
+        ``source`` is the quantizer of the input.
         """
         if self.sites is not None and not planned:
             return self.sites.call_layer(self, input, output_size)
@@ -103,8 +98,7 @@ class QuantizedLayer(QuantizedWeights):
         if self.merged and input.dim() != weight.dim():
             raise ConfigError(f"The BN after {self.owner!r} normalizes another axis here. Do not merge it.")
         if active and foldable and (self.bn is None or is_fixed(self.bn)):
-            terms = (scale, shift)
-            operands = reused(self, source, terms, lambda: self.operands(weight, bias, source, *terms, fold=True))
+            operands = self.folded(weight, bias, source, scale, shift)
             y = self.product(input, operands, source, output_size, channels_last)
         elif active and foldable and self.folds_batch_statistics and self.bn is not None:
             y = self.compute(input, self.rescaled(weight, source), bias, output_size)
@@ -113,25 +107,41 @@ class QuantizedLayer(QuantizedWeights):
             operands = self.operands(weight, bias, source, scale, shift, fold=True, statistics=statistics)
             y = self.compute(input, operands.weight, operands.bias, output_size)
         else:
-            operands = Operands(weight, bias)
             if active and foldable:
-                operands = Operands(self._unfolded_weight(self.rescaled(weight, source), scale), bias)
-            elif active:
-                operands = self.operands(weight, bias, source)
-            y = self.product(input, operands, source if self._folds_freely else None, output_size, channels_last)
-            name, observer = smooth or (self.fused_activation, None)
-            bare = active and channels_last and scale is None and shift is None
-            if bare and (sink or name) and hides_norm(self) and can_fuse(y):
-                return norm_and_round(y, self.bn, name, sink, observer)
+                y = self.before_norm(input, weight, bias, source, scale, output_size, channels_last)
+            else:
+                operands = self.operands(weight, bias, source) if active else Operands(weight, bias)
+                y = self.product(input, operands, source if self._folds_freely else None, output_size, channels_last)
             y = y if self.bn is None else self.bn(y)
             y = y if scale is None else y * scale
             y = y if shift is None else y + shift
-        if sink is not None and not torch.is_grad_enabled() and can_fuse(y) and not (self.bn and has_hooks(self.bn)):
-            return activate_and_round_(y, self.fused_activation, sink)
-        y = y if smooth is None else smooth.apply(y)
-        if self.fused_activation is not None:
-            y = _ACTIVATIONS[self.fused_activation](y, inplace=self.fused_activation == "relu" or not y.requires_grad)
-        return y if sink is None else sink(y)
+        return self.activate_(y)
+
+    def activate_(self, y: Tensor) -> Tensor:
+        """The fused activation, in place where that is allowed."""
+        name = self.fused_activation
+        return y if name is None else _ACTIVATIONS[name](y, inplace=name == "relu" or not y.requires_grad)
+
+    def folded(
+        self, weight: Tensor, bias: Any, source: FakeQuantize | None, scale: Constant = None, shift: Constant = None
+    ) -> Operands:
+        """The operands with a fixed BN, ``scale`` and ``shift`` folded in."""
+        terms = scale, shift
+        return reused(self, source, terms, lambda: self.operands(weight, bias, source, *terms, fold=True))
+
+    def before_norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        source: FakeQuantize | None,
+        scale: Constant = None,
+        output_size: Any = None,
+        channels_last: bool = True,
+    ) -> Tensor:
+        """What a BN that trains is given."""
+        operands = Operands(self._unfolded_weight(self.rescaled(weight, source), scale), bias)
+        return self.product(x, operands, source if self._folds_freely else None, output_size, channels_last)
 
     def product(
         self, x: Tensor, operands: Operands, source: FakeQuantize | None, output_size: Any, channels_last: bool = False

@@ -3,31 +3,20 @@
 That pass makes its float operands again: from their recipes, or else the input from its 8-bit codes.
 """
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fxquant.fake_quantize import FakeQuantize
-from fxquant.fake_quantize.recipes import Recipe, recipe_of
+from fxquant.fake_quantize.recipes import Recipe, keep, kept, recipe_of, stand_in
 from fxquant.nn import integer, small_maps
-from fxquant.nn.integer import Geometry
+from fxquant.nn.integer import Codes, Finish, Geometry
 from fxquant.nn.weights import Operands
 from fxquant.utils.modules import has_hooks
 
-_ZERO = torch.zeros((), dtype=torch.float32, device="cpu")
-
-
-class _Ties(torch.autograd.Function):
-    """Zeros that take no memory and pass their gradients to the given tensors."""
-
-    @staticmethod
-    def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(_ZERO.expand(each.shape) for each in tensors)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
-        return grads
+_LARGE_MATRIX = 1 << 14
 
 
 class _Product(torch.autograd.Function):
@@ -35,25 +24,21 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, options: tuple[Any, ...]) -> Tensor:
-        y, ctx.gradients, ctx.geometry, ctx.ties, *recipes = options
-        ctx.makers = [(each.make, len(each.ingredients)) for each in recipes]
-        ctx.save_for_backward(*(tensor for each in recipes for tensor in each.ingredients))
+        y, ctx.geometry, for_x, for_weight = options
+        keep(ctx, for_x or x, for_weight or weight)
         return y.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        with torch.no_grad():
-            saved = iter(ctx.saved_tensors)
-            x, weight = (make(*(next(saved) for _ in range(count))) for make, count in ctx.makers)
-        if torch.is_grad_enabled():  # This pass is itself being differentiated.
-            x, weight = x + ctx.ties[0], weight + ctx.ties[1]
-        if linear := weight.dim() == 2:
-            grad, x, weight = _as_map(grad), _as_map(x), weight[..., None, None]
-        of_x, of_weight, of_bias = ctx.gradients(grad, x, weight, ctx.geometry, list(ctx.needs_input_grad[:3]))
-        if linear:
-            of_x = None if of_x is None else _as_rows(of_x, ctx.ties[0].shape)
-            of_weight = None if of_weight is None else of_weight.flatten(1)
-        return of_x, of_weight, of_bias, None
+        x, weight = kept(ctx)
+        wanted = list(ctx.needs_input_grad[:3])
+        if weight.dim() == 4:
+            return *small_maps.backward(grad, x, weight, ctx.geometry, wanted), None
+        of_x, of_weight, of_bias = small_maps.backward(
+            _as_map(grad), _as_map(x), weight[..., None, None], Geometry(), wanted
+        )
+        of_x = None if of_x is None else _as_rows(of_x, x.shape)
+        return of_x, None if of_weight is None else of_weight.flatten(1), of_bias, None
 
 
 def _as_map(x: Tensor) -> Tensor:
@@ -64,7 +49,7 @@ def _as_rows(x: Tensor, shape: torch.Size) -> Tensor:
     return x.permute(0, 2, 3, 1).reshape(*shape[:-1], -1)
 
 
-def _geometry(layer: Any, x: Tensor) -> Geometry | None:
+def geometry_of(layer: Any, x: Tensor) -> Geometry | None:
     """None for other layers, and for an input of which the layer's own operation should complain."""
     if isinstance(layer, nn.Linear):
         return Geometry() if x.shape[-1:] == (layer.in_features,) else None
@@ -79,46 +64,50 @@ def fast_product(
 ) -> Tensor | None:
     """The layer's result, or None if its own operation is to give it."""
     own, weight, bias = layer.weight_fake_quant, operands.weight, operands.bias
-    if not own.quantizing or (geometry := _geometry(layer, x)) is None or has_hooks(layer) or not x.numel():
+    if not own.quantizing or (geometry := geometry_of(layer, x)) is None or has_hooks(layer) or not x.numel():
         return None
     if not x.dtype == weight.dtype == torch.float32 or torch.is_autocast_enabled("cpu"):
         return None
-    grid = integer.unsigned_grid(source, own) if integer.pays(x, weight, geometry) else None
-    if grid is None and not channels_last:
-        return None
-    recipes = [recipe_of(x), recipe_of(weight)] if torch.is_grad_enabled() else []
-    if grid is None and not any(recipes) and not small_maps.is_under_kernel(x, weight, geometry):
-        return small_maps.forward(x, weight, bias, geometry)
-    gradients, kept = small_maps.backward, Recipe(Tensor.detach, (x,))
-    with torch.no_grad():
-        if grid is None:
-            y = small_maps.forward(x, weight, bias, geometry)
-            if small_maps.is_small_pointwise(x, weight, geometry):
-                gradients = small_maps.backward_as_matrices
-        else:
-            layout = torch.contiguous_format if weight.dim() == 2 else torch.channels_last
-            codes = integer.encode(x.contiguous(memory_format=layout), *grid)
-            # A grid that follows the weight would carry its NaN into the result by itself.
-            if codes is None or (own.needs_calibration and weight.sum().isnan()):
-                return None
-            y, kept = _on_codes(codes, grid, operands, own, geometry), Recipe(integer.decode, (codes, *grid))
+    trains, recipe, y = torch.is_grad_enabled(), recipe_of(x), None
+    if source is not None and integer.pays(x, weight, geometry) and integer.is_exact(source, own):
+        with torch.no_grad():
+            if recipe and recipe.make is integer.decode:
+                codes: Codes | None = Codes(*recipe.ingredients)
+            else:
+                layout = torch.contiguous_format if weight.dim() == 2 else torch.channels_last
+                codes = integer.encode(x.contiguous(memory_format=layout), source)
+            y = codes and on_codes(codes, operands, own, geometry, Finish())
+        if y is not None and codes is not None:
+            # Making a tensor from another that is itself made again is slow.
+            if recipe is None or isinstance(recipe.ingredients[0], Recipe):
+                recipe = Recipe(integer.decode, codes)
             if weight.dim() == 4 and not (channels_last or any(t.stride(1) < t.stride(3) for t in (x, weight))):
                 y = y.contiguous()
-    if not recipes:
+    if y is None:
+        if not (channels_last or (weight.dim() == 2 and weight.numel() >= _LARGE_MATRIX)):
+            return None
+        if trains and not (recipe or recipe_of(weight) or small_maps.has_detour(x, weight, geometry)):
+            return None
+        with torch.no_grad():
+            y = small_maps.forward(x, weight, bias, geometry)
+    if not trains:
         return y
-    recipes = [recipes[0] or kept, recipes[1] or Recipe(Tensor.detach, (weight,))]
-    return _Product.apply(x, weight, bias, (y, gradients, geometry, _Ties.apply(x, weight), *recipes))
+    return _Product.apply(x, weight, bias, (y, geometry, stand_in(x, recipe), stand_in(weight)))
 
 
-def _on_codes(
-    codes: Tensor, grid: tuple[Tensor, Tensor], operands: Operands, own: FakeQuantize, geometry: Geometry
-) -> Tensor:
-    weight, linear, zero_point = operands.weight, operands.weight.dim() == 2, int(grid[1])
-    maps, scales = _as_map(codes) if linear else codes, (operands.weight_grid or own.grid()).scale
-    if (packed := operands.packed.get(key := (maps.shape, zero_point))) is None:
-        packed = integer.pack(weight[..., None, None] if linear else weight, scales, maps, zero_point, geometry)
+def on_codes(x: Codes, operands: Operands, own: FakeQuantize, geometry: Geometry, finish: Finish) -> Tensor | None:
+    """None if the operands hold NaN, which has no code."""
+    weight, bias, shape = operands.weight, operands.bias, x.values.shape
+    if linear := weight.dim() == 2:
+        x, weight = x._replace(values=_as_map(x.values)), weight[..., None, None]
+    if (packed := operands.packed.get(shape)) is None:
+        # A grid that follows the weight carries the weight's NaN in its scales.
+        scales = (operands.weight_grid or own.grid()).scale
+        suspects = (scales, bias, weight if own.needs_calibration else None)
+        if not math.isfinite(sum(each.sum().item() for each in suspects if each is not None)):
+            return None
+        packed = integer.pack(weight, scales, x, geometry)
         operands.packed.clear()
-        operands.packed[key] = packed
-    scales = (scales * grid[0]).expand(len(weight)).contiguous()
-    y = integer.convolve(maps, zero_point, packed, scales, operands.bias, geometry)
-    return _as_rows(y, codes.shape) if linear else y
+        operands.packed[shape] = packed
+    y = integer.convolve(x.values, packed, bias, geometry, finish)
+    return _as_rows(y, shape) if linear else y

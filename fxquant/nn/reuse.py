@@ -22,7 +22,7 @@ def reused(
     layer: Any, source: FakeQuantize | None, terms: tuple[Any, ...], compute: Callable[[], Operands]
 ) -> Operands:
     """``compute()``, or its last result if nothing that it reads has changed."""
-    if not _is_at_rest(layer, source):
+    if not is_at_rest(layer, source):
         return compute()
     kept = _KEPT.get(layer)
     if kept is None or len(now := _state(layer, source, terms)) != len(kept[0]) or not all(map(_same, now, kept[0])):
@@ -36,7 +36,7 @@ def forget(layer: nn.Module) -> None:
     _KEPT.pop(layer, None)
 
 
-def _is_at_rest(layer: Any, source: FakeQuantize | None) -> bool:
+def is_at_rest(layer: Any, source: FakeQuantize | None) -> bool:
     if torch.is_grad_enabled() or torch.compiler.is_compiling() or layer.training or "operands" in vars(layer):
         return False
     own, weight = layer.weight_fake_quant, layer._parameters.get("weight")

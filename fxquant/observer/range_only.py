@@ -6,8 +6,31 @@ import torch
 from torch import Tensor
 
 from fxquant.observer.base import Observer, in_memory_order
+from fxquant.utils.compiler import Kernel
 
 _DECAY = 0.1
+
+
+def _follow(extremes: Tensor, min_val: Tensor, max_val: Tensor, count: Tensor) -> None:
+    # A step that overflowed in half precision is skipped by the optimizer, and must leave no trace here.
+    low, high = extremes.float().nan_to_num(0, 0, 0)
+    min_val.copy_(torch.minimum(low, min_val.lerp(low, _DECAY)))
+    max_val.copy_(torch.maximum(high, max_val.lerp(high, _DECAY)))
+    count.add_(1)
+
+
+def _extremes(values: Tensor) -> Tensor:
+    return torch.stack(torch.aminmax(values))
+
+
+@Kernel
+def _follow_values(values: Tensor, *state: Tensor) -> None:
+    _follow(_extremes(values), *state)
+
+
+@Kernel
+def _follow_scaled(rows: Tensor, a: Tensor, b: Tensor, *state: Tensor) -> None:
+    _follow(_extremes((rows * a).add_(b)), *state)
 
 
 class RangeObserver(Observer):
@@ -25,34 +48,31 @@ class RangeObserver(Observer):
         self.observing = True
         self.register_buffer("gain", None)
 
-    def forward(self, x: Any, done: Any = None) -> Any:
-        """``done`` says that the layer before has shown it the values already."""
-        if done or not isinstance(x, Tensor) or not x.is_floating_point() or not x.numel():
+    def forward(self, x: Any) -> Any:
+        if not isinstance(x, Tensor) or not x.is_floating_point() or not x.numel():
             return x
         # In eval mode only a backward pass tells training with fixed BN from evaluation.
         if not (self.training or self.observing or (x.requires_grad and not torch.compiler.is_compiling())):
             return x
         values = x.detach() if self.gain is None else x.detach() * self.gain
         if self.training:
-            self._follow(*torch.aminmax(in_memory_order(values)))
+            with torch.no_grad():
+                _follow_values(in_memory_order(values).detach(), self.min_val, self.max_val, self.count)
         elif self.observing:
             super().forward(values)
         else:
-            extremes = torch.aminmax(in_memory_order(values))
-            x.register_hook(lambda _: self._follow(*extremes))
+            extremes = _extremes(in_memory_order(values))
+            x.register_hook(lambda _: _follow(extremes, self.min_val, self.max_val, self.count))
         return x
+
+    def follow_scaled(self, rows: Tensor, a: Tensor, b: Tensor) -> None:
+        """A training call, with no gain, on ``rows * a + b``, which a compiled kernel need not store."""
+        _follow_scaled(rows, a, b, self.min_val, self.max_val, self.count)
 
     def reset(self) -> None:
         """The gain stays."""
         for buffer in (self.min_val, self.max_val, self.count):
             buffer.zero_()
-
-    def _follow(self, low: Tensor, high: Tensor) -> None:
-        # A step that overflowed in half precision is skipped by the optimizer, and must leave no trace here.
-        low, high = low.float().nan_to_num(0, 0, 0), high.float().nan_to_num(0, 0, 0)
-        self.min_val.copy_(torch.minimum(low, self.min_val.lerp(low, _DECAY)))
-        self.max_val.copy_(torch.maximum(high, self.max_val.lerp(high, _DECAY)))
-        self.count.add_(1)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         self.match_optional(state_dict, prefix, "gain")

@@ -18,10 +18,8 @@ from fxquant.graph.ops import Kind
 from fxquant.graph.region import Region
 from fxquant.graph.traced import Program
 from fxquant.nn import QuantizedWeights
-from fxquant.nn.offers import taken_activation, taken_quantizer
 
 _PLAIN_LAYERS, _MOST_LAYERS = 3, 8
-_DECISIONS = (is_channels_last, taken_activation, taken_quantizer)
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,7 @@ def find_blocks(region: Region, single_layers: bool) -> list[Block]:
     constants = region.constants()
     change = [0] * (len(nodes) + 2)
     for node, last in last_read.items():
-        incidental = node in constants or node.target in _DECISIONS or region.kind(node) is Kind.METADATA
+        incidental = node in constants or node.target is is_channels_last or region.kind(node) is Kind.METADATA
         if not incidental and last >= 0:
             change[position.get(node, -1) + 1] += 1
             change[last + 1] -= 1

@@ -139,7 +139,7 @@ def _assemble(
                 stream.heads.add(module)
                 # An unsigned grid does ReLU6's work, and the export then folds the gain.
                 stream.free &= module.ceiling is not None and region.called(node.args[0]) in private  # type: ignore[arg-type]
-            elif node.kwargs.get("on_grid") is not True:
+            elif not node.kwargs.get("on_grid"):
                 inner.add(module)
         for reader in region.readers(node):
             layer = region.called(reader)

@@ -24,6 +24,11 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(forward or module._backward_pre_hooks or module._backward_hooks)
 
 
+def is_unwatched(module: nn.Module) -> bool:
+    """Whether a call does no more than the forward of the module's class."""
+    return not has_hooks(module) and "forward" not in vars(module)
+
+
 def plain_attributes(module: nn.Module) -> dict[str, Any]:
     """The attributes that are neither parameters, buffers, children nor torch's own bookkeeping."""
     return {name: value for name, value in vars(module).items() if name not in _MODULE_STATE}

@@ -1,6 +1,8 @@
+import copy
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -10,11 +12,11 @@ from hypothesis import strategies as st
 import fxquant
 from fxquant import QuantizeScheme
 from fxquant.fake_quantize import LearnableFakeQuantize, TrackingFakeQuantize
-from fxquant.fake_quantize.compiler import Kernel
 from fxquant.fake_quantize.kernels import fake_quantize
 from fxquant.observer import MinMaxObserver
 from fxquant.scheme import Grid
-from tests.helpers import Residual, calibrated, images, lively
+from fxquant.utils.compiler import Kernel
+from tests.helpers import Residual, calibrated, images, lively, snr, train
 
 
 @pytest.fixture
@@ -111,11 +113,47 @@ def test_a_model_evaluates_and_trains_alike_on_both_paths(both_modes):
     torch.testing.assert_close(*both_modes(gradients), rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize("symmetry", [True, False])
+def test_a_compiled_tracking_grid_has_the_same_bits(both_modes, symmetry):
+    weights = [torch.randn(shape) for shape in ((128, 64, 3, 3), (96, 1, 3, 3), (70, 70), (128, 64, 3, 3))]
+    weights[1][0] = 0
+
+    def rounded(weight):
+        quantizer = TrackingFakeQuantize(MinMaxObserver(QuantizeScheme(symmetry, True), 0, len(weight)))
+        return quantizer(weight), quantizer.scale, quantizer.zero_point
+
+    torch.testing.assert_close(*both_modes(lambda: [rounded(each) for each in weights]), rtol=0, atol=0)
+
+
+@torch.no_grad()
+def test_a_known_shape_skips_the_guards_and_still_uses_its_arguments(both_modes):
+    kernel = Kernel(lambda x, y, n: (y - x * n, x.sum()))
+    x, y = torch.randint(9, (2, 256, 256)).float()
+    calls = [(x, x, 2), (x, y, 2), (y, x, 2), (y, x, 3), (y.T, x, 3), (x[:99], y[:99], 3), (x, x, 2)]
+    torch.testing.assert_close(*both_modes(lambda: [kernel(*each) for each in calls]), rtol=0, atol=0)
+    kernel._compiled = mock.Mock(side_effect=AssertionError)
+    torch.testing.assert_close(*both_modes(lambda: kernel(y, x, 2)), rtol=0, atol=0)
+
+
+def test_new_sizes_compile_nothing_and_inference_mode_works(both_modes):
+    model = calibrated(lively(Residual()))
+
+    def run(x):
+        train(model, x, steps=1, rate=0)
+        with torch.inference_mode():
+            assert snr(copy.deepcopy(model)(x), model(x)) > 100
+
+    both_modes(lambda: run(images(64, 48)))
+    with mock.patch.object(torch._inductor, "compile", side_effect=AssertionError):
+        for count, size in ((16, 16), (5, 70), (2, 8), (130, 64)):
+            both_modes(lambda: run(images(count, size)))  # noqa: B023
+
+
 def test_everything_works_with_no_compiler(tmp_path):
     script = """
 import torch
 from tests.helpers import Residual, calibrated, images, train
-from fxquant.fake_quantize.compiler import Kernel
+from fxquant.utils.compiler import Kernel
 x = images(8, 64)
 assert train(calibrated(Residual()), x)(x).isfinite().all() and not Kernel.compiler_works
 """

@@ -10,41 +10,13 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fxquant
-from fxquant.fake_quantize import FakeQuantize, recipes
-from fxquant.nn import QuantizedLayer, reuse
+from fxquant.nn import reuse
 from fxquant.nn.pool import LeanMaxPool
 from fxquant.utils.modules import extend
 from tests.helpers import Residual, calibrated, cbr, images, lively, snr
+from tests.nn.comparing import assert_same_gradients, backward_nodes, saved_bytes, watched
 
-
-@pytest.fixture(autouse=True)
-def remake_small_tensors_too(monkeypatch):
-    monkeypatch.setattr(recipes, "_SMALL", 0)
-
-
-def watched(prepared):
-    """A copy that takes the separate steps, since a hook must see each of them."""
-    plain = copy.deepcopy(prepared)
-    for module in plain.modules():
-        if isinstance(module, QuantizedLayer | FakeQuantize):
-            module.register_forward_hook(lambda *_: None)
-    return plain
-
-
-def backward_nodes(y):
-    seen, pending = set(), [y.grad_fn]
-    while pending:
-        seen.add(node := pending.pop())
-        pending += [each for each, _ in node.next_functions if each and each not in seen]
-    return " ".join(each.name() for each in seen)
-
-
-def assert_same_gradients(losses, models, least):
-    gradients = (
-        torch.autograd.grad(loss, list(m.parameters()), materialize_grads=True)
-        for loss, m in zip(losses, models, strict=True)
-    )
-    assert all(torch.equal(theirs, ours) or snr(theirs, ours) > least for ours, theirs in zip(*gradients, strict=True))
+pytestmark = pytest.mark.usefixtures("no_size_limits")
 
 
 def network(activation, pooled):
@@ -61,8 +33,7 @@ def test_the_one_pass_kernel_equals_the_separate_steps(activation, backend, pool
     fused, x = calibrated(network(activation, pooled), backend).train(), images(8)
     models = pickle.loads(pickle.dumps(fused)), watched(fused)
     outputs = [each(x) for each in models]
-    expected = [not (pooled and activation is nn.Identity), False]
-    assert ["NormAndRound" in backward_nodes(y) for y in outputs] == expected
+    assert ["NormAndRound" in backward_nodes(y) for y in outputs] == [True, False]
     assert snr(*outputs) > 60
     assert_same_gradients([y.square().sum() for y in outputs], models, 35)
     torch.testing.assert_close(*(each.state_dict() for each in models), rtol=1e-3, atol=1e-3)
@@ -87,7 +58,10 @@ def test_a_gradient_penalty_has_the_gradients_of_the_separate_steps(activation, 
 )
 def test_small_maps_give_the_convolutions_values_and_gradients(options):
     x = torch.randn(3, 8, 2, 2)
-    fast = calibrated(nn.Sequential(nn.Conv2d(8, 8, 1), nn.Conv2d(8, 16, **options)), batch=x).train()
+    # A scale's gradient magnifies the last bit of its input. With powers of two, the first layer is exact.
+    exact = {"extra_qconfig_dict": {"a_qscheme": {"pot_scale": True}, "w_qscheme": {"pot_scale": True}}}
+    model = nn.Sequential(nn.Conv2d(8, 8, 1, bias=False), nn.Conv2d(8, 16, **options))
+    fast = calibrated(model, "qdq", exact, x).train()
     models = fast, watched(fast)
     outputs = [each(x) for each in models]
     assert ["_Product" in backward_nodes(y) for y in outputs] == [True, False]
@@ -103,16 +77,8 @@ def test_the_lean_pool_equals_torchs(size, stride, padding, ceil_mode):
 
 
 def test_less_is_kept_for_the_backward_pass_than_in_float():
-    def kept(model):
-        sizes = {}
-        with torch.autograd.graph.saved_tensors_hooks(
-            lambda t: sizes.update({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes()}) or t, lambda t: t
-        ):
-            y = model.train()(images(8, 32))
-        return y.requires_grad * sum(sizes.values())
-
     model = nn.Sequential(cbr(3, 32, nn.SiLU), cbr(32, 32, groups=32), cbr(32, 32), nn.Conv2d(32, 4, 1))
-    assert 0 < kept(calibrated(model)) < 0.55 * kept(model)
+    assert 0 < saved_bytes(calibrated(model), images(8, 32)) < 0.55 * saved_bytes(model, images(8, 32))
 
 
 @pytest.mark.parametrize("backend", ["tensorrt", "onnxruntime"])

@@ -24,6 +24,7 @@ def both_ways(prepared, x):
             pytest.MonkeyPatch.context() as patch,
             mock.patch.object(integer, "convolve", wraps=integer.convolve) as spy,
         ):
+            patch.setattr(integer, "_PRODUCTS", 0)
             if plain:
                 patch.setattr(integer, "largest_product", lambda: 0)
             torch.manual_seed(0)

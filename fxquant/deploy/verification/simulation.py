@@ -44,7 +44,7 @@ class Simulation:
 def simulate(model: nn.Module, call: ExampleCall) -> Simulation:
     model, found, calls = export_copy(model), Simulation(), Counter[str]()
 
-    def activation(name: str, quantizer: FakeQuantize, x: Any, on_grid: Any = False) -> Any:
+    def activation(name: str, quantizer: FakeQuantize, x: Any, on_grid: bool = False) -> Any:
         if isinstance(x, Tensor) and x.is_floating_point() and quantizer.quantizing:
             name = marker_name(name, quantizer, on_grid)
             value = x.clone() if on_grid or quantizer.gain is None else quantizer.amplified(x)

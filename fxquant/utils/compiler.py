@@ -3,7 +3,8 @@
 import logging
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ from fxquant.errors import unknown
 from fxquant.utils.logger import logger
 
 _MODES = ("auto", "compiled", "eager")
-_SMALL = 1 << 16  # Below this many elements, calling a compiled function costs more than it saves.
+_SMALL = 1 << 16  # The compiler shapes its loops by the first tensor that it sees, so that must not be smaller.
+_TINY = 64
+LONG_SUM = 4096  # Sums of more terms than this are compiled apart from shorter ones.
 # Elements that a kernel handles eagerly before it is compiled: a second or two of work. Counting work rather than
 # time makes the switch happen at the same step in every run.
 _PATIENCE = 200_000_000
@@ -34,7 +37,7 @@ set_kernel_mode(_mode)
 
 
 class Kernel:
-    """One function of tensors, whole numbers and strings, with an eager and a compiled way to run it.
+    """One function of tensors and hashable constants, with an eager and a compiled way to run it.
 
     ``torch.compile`` checks its guards in every call, which takes longer than a small kernel. So only the first
     call with given shapes goes through it. Later ones go straight to the graph that it chose.
@@ -56,9 +59,10 @@ class Kernel:
         """Whether to take the compiled way for ``x``. Asking counts ``x`` as work done."""
         if torch.is_grad_enabled():  # A backward pass that is itself being differentiated.
             return False
-        if torch.compiler.is_compiling() or _mode == "eager" or not Kernel.compiler_works:
+        if torch.compiler.is_compiling() or torch.jit.is_tracing() or _mode == "eager" or not Kernel.compiler_works:
             return False
-        if x.numel() < _SMALL or x.device.type not in ("cpu", "cuda"):
+        least = _SMALL if not self._shortcuts else LONG_SUM + 1 if x.dim() == 1 else _TINY
+        if x.numel() < least or not (x.is_cpu or x.is_cuda):
             return False
         self._work += x.numel()
         return _mode == "compiled" or self._work > _PATIENCE
@@ -68,9 +72,15 @@ class Kernel:
         key = tuple([(a.shape, a.stride(), a.dtype, a.device) if isinstance(a, Tensor) else a for a in args])
         if (shortcut := self._shortcuts.get(key)) is not None:
             return shortcut(args)
-        # Fixed modes, so that training, evaluation and autocast all reuse one compilation.
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast(args[0].device.type, enabled=False):
+        args = tuple(_normal(a) if isinstance(a, Tensor) and a.is_inference() else a for a in args)
+        try:
             result = self._guarded(*args)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            result = self.eager(*args)  # If the input is at fault, this raises the clearer error.
+            Kernel.compiler_works = False
+            logger.warning("Running the slower eager kernels, as compiling failed: %s", str(error).split("\n")[0])
         calls, self._graph_calls = self._graph_calls, []
         if len(self._shortcuts) > _MOST_SHAPES:
             self._shortcuts.clear()
@@ -79,21 +89,14 @@ class Kernel:
         return result
 
     def _guarded(self, *args: Any) -> Any:
-        try:
-            if self._compiled is not None:
-                return self._compiled(*args)
+        if self._compiled is None:
             logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # It warns of a missing GPU.
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # Inductor's imports warn of deprecations inside torch.
                 self._compiled = torch.compile(self.eager, dynamic=True, backend=self._build)
-                return self._compiled(*args)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            result = self.eager(*args)  # If the input is at fault, this raises the clearer error.
-            Kernel.compiler_works = False
-            logger.warning("Running the slower eager kernels, as compiling failed: %s", str(error).split("\n")[0])
-            return result
+                return self._guarded(*args)
+        with _fixed_settings(args[0].device.type):
+            return self._compiled(*args)
 
     def _build(self, graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
         from torch import _inductor
@@ -106,6 +109,13 @@ class Kernel:
             return outputs
 
         return run
+
+
+@torch.inference_mode(False)
+def _normal(x: Tensor) -> Tensor:
+    """The same memory as a tensor that is not of inference mode, for which there would be another compilation."""
+    empty = torch.empty(0, dtype=x.dtype, device=x.device)
+    return empty.set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
 
 
 def _shortcut(args: tuple[Any, ...], result: Any, graph: Any, inputs: Any, outputs: Any) -> Callable[..., Any] | None:
@@ -125,6 +135,22 @@ def _shortcut(args: tuple[Any, ...], result: Any, graph: Any, inputs: Any, outpu
         return outputs[picks[0]] if single else tuple([outputs[n] for n in picks])
 
     return call
+
+
+@contextmanager
+def _fixed_settings(device: str) -> Iterator[None]:
+    """So that training, evaluation and autocast all reuse one compilation, as do sizes that happen to be equal."""
+    from torch._dynamo import config
+    from torch.fx.experimental import _config as shapes
+
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(device, enabled=False),
+        shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        config.patch(recompile_limit=64, specialize_float=True),
+    ):
+        yield
 
 
 def _options() -> dict[str, Any]:
