@@ -61,7 +61,8 @@ class Job:
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            self.model(self.x).sum().backward()
+            loss = self.model(self.x).sum()
+        loss.backward()
         self.optimizer.zero_grad()
         with torch.profiler.profile(profile_memory=True) as profile:
             self.step()

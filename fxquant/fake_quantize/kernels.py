@@ -65,7 +65,7 @@ def _run(kernel: Kernel, x: Tensor, scale: Tensor, zero_point: Tensor, grid: tup
     low, high, axis = grid
     channels = scale.numel()
     flattens = channels == 1 or (axis == 0 and x.numel() > channels)
-    if not flattens or not kernel.worth_compiling(x):
+    if not flattens or not kernel.worth_compiling(x, channels == 1):
         if channels > 1 or not x.dim():
             scale, zero_point = along(scale, axis, x.dim()), along(zero_point, axis, x.dim())
         return kernel.eager(x, scale, zero_point, low, high, *like_x)

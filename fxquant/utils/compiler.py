@@ -17,9 +17,9 @@ _MODES = ("auto", "compiled", "eager")
 _SMALL = 1 << 16  # The compiler shapes its loops by the first tensor that it sees, so that must not be smaller.
 _TINY = 64
 LONG_SUM = 4096  # Sums of more terms than this are compiled apart from shorter ones.
-# Elements that a kernel handles eagerly before it is compiled: a second or two of work. Counting work rather than
+# Elements that the kernels handle eagerly before they are compiled: a second or two of work. Counting work rather than
 # time makes the switch happen at the same step in every run.
-_PATIENCE = 200_000_000
+_PATIENCE = 500_000_000
 _MOST_SHAPES = 4096
 
 _mode = os.environ.get("FXQUANT_KERNELS", "auto")
@@ -44,28 +44,28 @@ class Kernel:
     """
 
     compiler_works = True
+    _work = 0
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.eager = function
         self._compiled: Callable[..., Any] | None = None
         self._shortcuts: dict[tuple[Any, ...], Callable[..., Any]] = {}
         self._graph_calls: list[tuple[Any, ...]] = []
-        self._work = 0
 
     def __call__(self, x: Tensor, *args: Any) -> Any:
-        return (self.compiled if self.worth_compiling(x) else self.eager)(x, *args)
+        return (self.compiled if self.worth_compiling(x, x.dim() == 1) else self.eager)(x, *args)
 
-    def worth_compiling(self, x: Tensor) -> bool:
+    def worth_compiling(self, x: Tensor, as_vector: bool) -> bool:
         """Whether to take the compiled way for ``x``. Asking counts ``x`` as work done."""
         if torch.is_grad_enabled():  # A backward pass that is itself being differentiated.
             return False
         if torch.compiler.is_compiling() or torch.jit.is_tracing() or _mode == "eager" or not Kernel.compiler_works:
             return False
-        least = _SMALL if not self._shortcuts else LONG_SUM + 1 if x.dim() == 1 else _TINY
+        least = _SMALL if not self._shortcuts else LONG_SUM + 1 if as_vector else _TINY
         if x.numel() < least or not (x.is_cpu or x.is_cuda):
             return False
-        self._work += x.numel()
-        return _mode == "compiled" or self._work > _PATIENCE
+        Kernel._work += x.numel()
+        return _mode == "compiled" or Kernel._work > _PATIENCE
 
     def compiled(self, *args: Any) -> Any:
         """Run on plain tensors that need no gradient. Where compiling fails, the eager function takes over."""
