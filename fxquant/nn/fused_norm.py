@@ -72,10 +72,10 @@ def _through_norm(grad: Tensor, x: Tensor, a: Tensor, mean: Tensor, inverse_std:
 
     Both are [blocks, rows, channels]. Summing a block at a time keeps the compiled loop within the cache.
     """
-    centred = x - mean
-    of_gamma, of_beta = (grad * centred).sum(1).sum(0) * inverse_std, grad.sum(1).sum(0)
-    share = 1 / (x.shape[0] * x.shape[1])
-    grad.sub_(centred.mul_(of_gamma * inverse_std * share).add_(of_beta * share)).mul_(a)
+    of_gamma, of_beta = (x - mean).mul_(grad).sum(1).sum(0) * inverse_std, grad.sum(1).sum(0)
+    share = a * (-1 / (x.shape[0] * x.shape[1]))
+    slope = share * of_gamma * inverse_std
+    grad.mul_(a).addcmul_(x, slope).add_(share * of_beta - slope * mean)
     return of_gamma, of_beta
 
 

@@ -64,7 +64,8 @@ def fast_product(
 ) -> Tensor | None:
     """The layer's result, or None if its own operation is to give it."""
     own, weight, bias = layer.weight_fake_quant, operands.weight, operands.bias
-    if not own.quantizing or (geometry := geometry_of(layer, x)) is None or has_hooks(layer) or not x.numel():
+    active = own.quantizing or own.observing
+    if not active or (geometry := geometry_of(layer, x)) is None or has_hooks(layer) or not x.numel():
         return None
     if not x.dtype == weight.dtype == torch.float32 or torch.is_autocast_enabled("cpu"):
         return None

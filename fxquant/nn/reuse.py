@@ -42,19 +42,32 @@ def is_at_rest(layer: Any, source: FakeQuantize | None) -> bool:
     own, weight = layer.weight_fake_quant, layer._parameters.get("weight")
     if type(weight) is not nn.Parameter or not weight.is_cpu or weight.numel() > _LARGEST or torch.jit.is_tracing():
         return False
-    known = own.gives_codes and own.has_free_scale and (source is None or type(source).grid is FakeQuantize.grid)
-    return known and own.calibrated and not own.observing and not has_hooks(own)
+    known = not own.quantizing or (own.gives_codes and own.has_free_scale)
+    known = known and (source is None or type(source).grid is FakeQuantize.grid)
+    # While scales are deferred, a weight that has been observed once is not looked at again.
+    return known and own.calibrated and (own.deferred or not own.observing) and not has_hooks(own)
 
 
 def _state(layer: Any, source: FakeQuantize | None, terms: tuple[Any, ...]) -> list[Any]:
-    state = [layer.weight, layer.bias, layer.bias_bit, *terms]
+    """The vectors come as one tensor, which is quicker to compare."""
+    vectors, state = [layer.bias], [layer.weight, layer.bias_bit, *terms]
     if (norm := layer.bn) is not None:
-        state += [norm.weight, norm.bias, norm.running_mean, norm.running_var, norm.eps]
+        vectors += [norm.weight, norm.bias, norm.running_mean, norm.running_var]
+        state.append(norm.eps)
     for each in (layer.weight_fake_quant, source):
         if each is not None:
-            state += [each.scale, each.zero_point, each.gain, each.offset, each.inverse]
-            state += [each.quantizing, each.ceiling, each.scheme]
-    return state
+            buffers = each._buffers
+            vectors += [each.scale, each.zero_point]
+            state += [
+                buffers["gain"],
+                buffers["offset"],
+                buffers["inverse"],
+                each.quantizing,
+                each.ceiling,
+                each.scheme,
+            ]
+    present = [each for each in vectors if each is not None]
+    return [*state, len(present), torch.cat(present)]
 
 
 def _same(now: Any, then: Any) -> bool:

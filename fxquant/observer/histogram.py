@@ -17,16 +17,19 @@ BINS = 8192
 
 def count_bins(values: Tensor, limit: Tensor, bins: int) -> Tensor:
     """Counts of ``values``, which lie within -limit..limit, in equal bins over that range."""
-    factor = bins / 2 / limit.clamp(min=1e-30)
+    middle = torch.full_like(limit, bins / 2)
+    factor = middle / limit.clamp(min=1e-30)
 
     def count(part: Tensor) -> Tensor:
-        positions = (part * factor).add_(bins / 2)
+        positions = torch.addcmul(middle, part, factor)
         if not part.is_cpu:  # There, bincount would wait for the device.
             return torch.histc(positions, bins, 0, bins)
-        return torch.bincount(positions.int().clamp_(0, bins - 1), minlength=bins).float()  # A third of the time.
+        positions = positions.short() if bins < 1 << 15 else positions.int()
+        return torch.bincount(positions.clamp_(0, bins - 1), minlength=bins).float()  # A third of the time.
 
     # In parts, since float32 counters stop at 2^24, which the zeros after a ReLU can reach.
-    return torch.stack([count(part) for part in values.reshape(-1).split(1 << 20)]).sum(0)
+    counts = [count(part) for part in values.reshape(-1).split(1 << 20)]
+    return counts[0] if len(counts) == 1 else torch.stack(counts).sum(0)
 
 
 def bin_centres(limit: Tensor, bins: int) -> Tensor:
@@ -71,10 +74,17 @@ class HistogramObserver(Observer):
         return _limit(self.min_val, self.max_val)
 
     def update(self, rows: Tensor) -> None:
-        old_limit = self.limit
-        super().update(rows)
         limit = self.limit
-        self.histogram.copy_(_widened(self.histogram, old_limit, limit) + count_bins(rows, limit, BINS))
+        # Most batches lie within the range so far. Only a CPU can be asked that without waiting for it.
+        if not (rows.is_cpu and self._covers(rows)):
+            super().update(rows)
+            old_limit, limit = limit, self.limit
+            self.histogram.copy_(_widened(self.histogram, old_limit, limit))
+        self.histogram.add_(count_bins(rows, limit, BINS))
+
+    def _covers(self, rows: Tensor) -> bool:
+        low, high = torch.aminmax(rows)
+        return self.count.item() > 0 and self.min_val.item() <= low.item() and high.item() <= self.max_val.item()
 
     def merge(self, parts: Sequence[Statistics]) -> None:
         super().merge(parts)

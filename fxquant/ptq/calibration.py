@@ -51,13 +51,15 @@ def calibrate(
                 module.reset()
         Switch(observe="", deferred=True).apply(inner)
         number, batch = -1, None
+        early: dict[str, FakeQuantize] = {}
         for number, batch in enumerate(with_progress(as_batches(batches), "Calibrating", progress)):
             (forward or run_batch)(inner, batch)
             if not together:  # A rank that raised alone would leave the others waiting.
-                check_finite(inner, f" in batch {number}")
+                early = early or quantizers(inner)  # Untraced code may make more in later batches.
+                check_finite(early, f" in batch {number}")
         if together:
             synchronize(inner)
-            check_finite(inner)
+        check_finite(quantizers(inner))
         found = quantizers(inner).values()
         if not any(each.calibrated for each in found):
             raise CalibrationError(

@@ -15,9 +15,8 @@ def quantizers(model: nn.Module) -> dict[str, FakeQuantize]:
     return {name: module for name, module in model.named_modules() if isinstance(module, FakeQuantize)}
 
 
-def check_finite(model: nn.Module, context: str = "") -> None:
-    """Raise if a quantizer has met NaN or infinity. It reads from the device once."""
-    found = quantizers(model)
+def check_finite(found: dict[str, FakeQuantize], context: str = "") -> None:
+    """Raise if one of the quantizers has met NaN or infinity. It reads from the device once."""
     states = [
         (each.activation_post_process.min_val, each.activation_post_process.max_val, each.scale)
         for each in found.values()

@@ -144,7 +144,7 @@ def test_new_sizes_compile_nothing_and_inference_mode_works(both_modes):
             assert snr(copy.deepcopy(model)(x), model(x)) > 100
 
     both_modes(lambda: run(images(64, 48)))
-    with mock.patch.object(torch._inductor, "compile", side_effect=AssertionError):
+    with torch._dynamo.config.patch(error_on_recompile=True):
         for count, size in ((16, 16), (5, 70), (2, 8), (130, 64)):
             both_modes(lambda: run(images(count, size)))  # noqa: B023
 
