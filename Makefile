@@ -22,6 +22,7 @@ bench: $(VENV)/.bench
 	$(PYTHON) benchmarks/warm_up.py
 	$(PYTHON) benchmarks/prepare_time.py
 	$(PYTHON) benchmarks/features.py
+	$(PYTHON) benchmarks/command_line.py
 	$(PYTHON) benchmarks/int8_module.py
 	$(PYTHON) -m benchmarks.placement
 	$(PYTHON) benchmarks/sentiment.py

@@ -14,6 +14,7 @@ from fxquant.fake_quantize import FakeQuantize
 from fxquant.fake_quantize.kernels import dense_view, is_dense
 from fxquant.nn.activations import BOUNDS
 from fxquant.utils.compiler import Kernel
+from fxquant.utils.matmul import has_onednn
 from fxquant.utils.modules import has_hooks
 
 # Making the codes pays only if each input, and each weight, is in this many products.
@@ -115,11 +116,6 @@ def finishing_in_codes(activation: str | None, sink: FakeQuantize, scale: Tensor
         return finish if math.isfinite(step) and last == 255 else None
     low, high = BOUNDS[activation]
     return finish._replace(activation="hardtanh", bounds=(max(low, -zero * step), min(high, (last - zero) * step)))
-
-
-@functools.cache
-def has_onednn() -> bool:
-    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
 @functools.cache

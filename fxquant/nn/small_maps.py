@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxquant.nn.integer import Geometry, has_onednn
+from fxquant.nn.integer import Geometry
+from fxquant.utils.matmul import linear
 
 _FEW_POSITIONS = 2048
 _POINTWISE = Geometry()
@@ -24,13 +25,6 @@ def has_detour(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
 def _is_under_kernel(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
     """With a map smaller than the kernel, the weight's gradient takes a path that is a hundred times slower."""
     return geometry.groups > 1 and any(geometry.padding) and min(x.shape[2:]) < max(weight.shape[2:])
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """``F.linear`` by oneDNN where no gradient is needed. On AMD processors that is twice as fast as MKL."""
-    if torch.is_grad_enabled() or not has_onednn():
-        return F.linear(x, weight, bias)
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:

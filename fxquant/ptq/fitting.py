@@ -18,6 +18,7 @@ from fxquant.graph.ops import Kind
 from fxquant.ptq.gptq import cholesky, round_with_feedback
 from fxquant.ptq.patches import sample_rows
 from fxquant.ptq.products import Product
+from fxquant.utils.matmul import matmul
 
 _ROWS, _MATRIX = 16_384, 40 << 20  # The most rows, and elements, of a layer's sampled input.
 _WIDEST = 8_192  # Factoring H for more inputs than this takes too long.
@@ -49,7 +50,7 @@ class LayerFit:
         self.usable = held > 0 and bool((distance + size).isfinite())
         if distance > 0.7 * size:
             exact = x  # The two models chose different things to look at, as a detector's second stage may.
-        target = exact @ self.weight.mT
+        target = matmul(exact, self.weight.mT)
         del exact
         sizes = [x.shape[1] - held, held]
         self.means = [each[:, : sizes[0]].mean(1, keepdim=True) * self.call.has_bias for each in (x, target)]
@@ -65,7 +66,7 @@ class LayerFit:
 
     def left(self, weight: Tensor) -> Tensor:
         """The error on the held-out rows, once the mean on the others is removed."""
-        return self.held_target - self.held_x @ weight.mT
+        return self.held_target - matmul(self.held_x, weight.mT)
 
     def apply(self, steps: Steps) -> None:
         if not self.usable:
@@ -87,9 +88,11 @@ class LayerFit:
 
     def _round(self, on_grid: bool) -> None:
         x, weight, call = self.x, self.weight, self.call
-        moments = _gram(x).div_(x.shape[1])
+        columns = x.mT.contiguous()
+        moments = _gram(columns).div_(x.shape[1])
         damping = 0.002 + 0.05 * x.shape[2] / x.shape[1]
-        pull = x.mT @ torch.baddbmm(self.target, x, weight.mT, alpha=-1) / x.shape[1]
+        pull = matmul(columns, matmul(x, weight.mT).sub_(self.target)) / -x.shape[1]
+        del columns
         best = self.left(weight).norm()
         for ridge in (100 * damping, 10 * damping, damping):
             candidate = self.weight + torch.cholesky_solve(pull, cholesky(moments, ridge)).mT
@@ -104,10 +107,10 @@ class LayerFit:
         self.store((codes if on_grid else torch.lerp(codes, unrounded, 0.98)) * scale)
 
 
-def _gram(x: Tensor) -> Tensor:
-    """X^T X. Of a wide one, only the blocks on and above the diagonal are computed."""
-    if x.shape[2] < 512:
-        return x.mT @ x
-    left, right = x.chunk(2, 2)
-    mixed = left.mT @ right
+def _gram(columns: Tensor) -> Tensor:
+    """X^T X, given X^T. Of a wide one, only the blocks on and above the diagonal are computed."""
+    if columns.shape[1] < 512:
+        return matmul(columns, columns.mT)
+    left, right = columns.chunk(2, 1)
+    mixed = matmul(left, right.mT)
     return torch.cat([torch.cat([_gram(left), mixed], 2), torch.cat([mixed.mT, _gram(right)], 2)], 1)

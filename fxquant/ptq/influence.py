@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.nn.weights import Operands
 from fxquant.ptq.probes import LayerCall, intercepting_activations, intercepting_layers
+from fxquant.ptq.products import FastProducts
 from fxquant.ptq.projection import back_propagate
 from fxquant.ptq.sample import Chunk, Sample
 from fxquant.utils.modules import evaluating
@@ -139,7 +140,7 @@ def measure_influence(
         found[quantizer].cover(quantizer.unsaturated(x))
         return x
 
-    with evaluating(model), intercepting_layers(model, note_reader):
+    with evaluating(model), intercepting_layers(model, note_reader), FastProducts():
         with intercepting_activations(model, note_shape):
             sample.chunks[0](model)
         for quantizer, seen in shapes.items():

@@ -23,7 +23,8 @@ def price(quantizer: FakeQuantize, influence: Influence, gain: Tensor | None) ->
     """The best range for one gain. Sorted prefix sums give the error of each candidate without a pass over the bins."""
     factor = torch.ones_like(influence.low) if gain is None else gain
     values, weights = influence.points()
-    values, order = (values * factor[:, None]).reshape(-1).double().sort()
+    values, order = (values * factor[:, None]).reshape(-1).sort()
+    values = values.double()
     weights = (weights / factor[:, None].square()).reshape(-1).double()[order]
     sums = torch.stack([weights, weights * values, weights * values.square()]).cumsum(1)
     sums = torch.cat([sums.new_zeros(3, 1), sums], 1)

@@ -6,12 +6,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fxquant.graph.ops import LAYERS, PRODUCTS, Op, function_op
 from fxquant.nn.weights import Operands
 from fxquant.ptq.probes import LayerCall, intercepting_layers
+from fxquant.utils.matmul import linear
 
 
 @dataclass(frozen=True)
@@ -38,12 +40,23 @@ class Product:
             args[self.op.operands[1]] = operands.weight
             if self.own_bias:
                 args[2] = operands.bias
-        return self.function(*args, **self.kwargs)
+        return _call(self.function, args, self.kwargs)
 
     def option(self, name: str, default: Any) -> Any:
         """An argument of a convolution."""
         position = 3 + ("stride", "padding", "dilation", "groups").index(name)
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+
+def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return (linear if function is F.linear else function)(*args, **kwargs)
+
+
+class FastProducts(TorchFunctionMode):
+    """A probed layer runs its own operation. This gives a linear one the faster kernel back."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _call(func, args, kwargs or {})
 
 
 class _Watcher(TorchFunctionMode):
