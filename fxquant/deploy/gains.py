@@ -18,6 +18,8 @@ from fxquant.deploy.edit import Editor
 from fxquant.deploy.markers import DOMAIN, MarkedModel, Marker, Role
 from fxquant.scheme import along
 
+_STEPS = {"gain": ("Mul", "with_gain"), "offset": ("Add", "with_offset"), "inverse_gain": ("Mul", "restored")}
+
 
 def place_gains(marked: MarkedModel, editor: Editor) -> None:
     for node, marker in marked.marked_nodes():
@@ -26,9 +28,7 @@ def place_gains(marked: MarkedModel, editor: Editor) -> None:
             continue
         if marker.inverse is not None:
             readers = list(result.uses())
-            inverse = editor.constant(f"{marker.name}.inverse_gain", marker.inverse)
-            restored = editor.add(node, f"{marker.name}_restored", "Mul", result, inverse)
-            restored.type, restored.shape = result.type, result.shape
+            restored = _step(editor, node, marker.name, "inverse_gain", result, marker.inverse)
             editor.graph.insert_after(node, restored.producer())  # type: ignore[arg-type]
             for reader, index in readers:
                 reader.replace_input_with(index, restored)
@@ -37,13 +37,24 @@ def place_gains(marked: MarkedModel, editor: Editor) -> None:
                 name = restored.name
                 restored.name, result.name = result.name, name
         folded = bool((marker.gain == 1).all()) or _fold(marked, editor, x, marker)
-        for op, part, value in (("Mul", "gain", None if folded else marker.gain), ("Add", "offset", marker.offset)):
+        for part, value in (("gain", None if folded else marker.gain), ("offset", marker.offset)):
             if value is not None:
-                x = editor.add(
-                    node, f"{marker.name}_with_{part}", op, x, editor.constant(f"{marker.name}.{part}", value)
-                )
-                x.type, x.shape = result.type, result.shape
-                node.replace_input_with(0, x)
+                node.replace_input_with(0, x := _step(editor, node, marker.name, part, x, value))
+
+
+def there_and_back(editor: Editor, node: ir.Node, marker: Marker, x: ir.Value) -> ir.Value:
+    """Put a gain and its inverse in place of a marker. Returns the tensor between them, which a table may round."""
+    assert marker.gain is not None
+    scaled = _step(editor, node, marker.name, "gain", x, marker.gain)
+    editor.replace(node, _step(editor, node, marker.name, "inverse_gain", scaled, 1 / marker.gain))
+    return scaled
+
+
+def _step(editor: Editor, node: ir.Node, name: str, part: str, x: ir.Value, value: Tensor) -> ir.Value:
+    op, suffix = _STEPS[part]
+    y = editor.add(node, f"{name}_{suffix}", op, x, editor.constant(f"{name}.{part}", value))
+    y.type, y.shape = node.outputs[0].type, node.outputs[0].shape
+    return y
 
 
 def _private_producer(value: ir.Value | None) -> ir.Node | None:

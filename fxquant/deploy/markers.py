@@ -136,7 +136,7 @@ class Recorder:
         self._number(Marker(name, Role.ACTIVATION, grid, None, *gains))
         return type(quantizer).forward(quantizer, x, on_grid)
 
-    def _range(self, name: str, observer: RangeObserver, x: Any, done: None = None) -> Any:
+    def _range(self, name: str, observer: RangeObserver, x: Any) -> Any:
         if not isinstance(x, Tensor) or not x.is_floating_point():
             return x
         if self._replay is not None:

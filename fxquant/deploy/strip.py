@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from fxquant.deploy.edit import Editor
+from fxquant.deploy.gains import there_and_back
 from fxquant.deploy.markers import MarkedModel, Marker, Role
 
 
@@ -30,12 +31,7 @@ def strip(marked: MarkedModel, highest_code: int | None = None) -> Stripped:
         if marker.role is Role.ACTIVATION and highest_code and marker.grid.quant_max < highest_code:
             value = editor.clip(node, marker.name, value, marker.grid)
         if marker.role is Role.RANGE and marker.gain is not None:
-            name = marker.name
-            scaled = editor.add(node, f"{name}_with_gain", "Mul", value, editor.constant(f"{name}.gain", marker.gain))
-            scaled.type, scaled.shape = node.outputs[0].type, node.outputs[0].shape
-            inverse = editor.constant(f"{name}.inverse_gain", 1 / marker.gain)
-            editor.replace(node, editor.add(node, f"{name}_restored", "Mul", scaled, inverse))
-            tensors.append((scaled, marker))
+            tensors.append((there_and_back(editor, node, marker, value), marker))
         else:
             tensors.append((editor.replace(node, value), marker))
     return Stripped(editor, tensors)

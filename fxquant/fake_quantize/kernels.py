@@ -15,9 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxquant.fake_quantize.recipes import keep, kept, stand_in, with_recipe
+from fxquant.fake_quantize.recipes import with_recipe
+from fxquant.fake_quantize.saving import keep, kept, stand_in
 from fxquant.scheme import Grid, along
-from fxquant.utils.compiler import Kernel
+from fxquant.utils.compiler import BackwardKernel, Kernel
 
 
 def _steps(x: Tensor, scale: Tensor) -> Tensor:
@@ -38,7 +39,7 @@ def gradients(x: Tensor, scale: Tensor, zero_point: Tensor, low: int, high: int,
     return inside.mul_(grad).to(x.dtype), grad_scale
 
 
-_ROUNDED, _GRADIENTS = Kernel(rounded), Kernel(gradients)
+_ROUNDED, _GRADIENTS = Kernel(rounded), BackwardKernel(gradients)
 
 
 def is_dense(x: Tensor) -> bool:

@@ -62,7 +62,8 @@ class TrackingFakeQuantize(FakeQuantize):
             return fake_quantize(x, self._fit(x), clips=False)
         with torch.no_grad():
             y, *grid = _fit_and_round(dense_view(x, x, x.numel() // len(x)), scheme, self.scale, self.zero_point)
-        y = _Straight.apply(x, (y.as_strided(x.shape, x.stride()),))
+        y = y.as_strided(x.shape, x.stride())
+        y = _Straight.apply(x, (y,)) if torch.is_grad_enabled() else y
         return remakeable(y, x, scheme.grid(grid[0], grid[1], 0)) if x.is_leaf else y
 
     def _fit(self, x: Tensor) -> Grid:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +10,8 @@ from torch import Tensor, nn
 
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.fake_quantize.kernels import fake_quantize
-from fxquant.fake_quantize.recipes import is_worth_remaking, recomputed
+from fxquant.fake_quantize.recipes import is_worth_remaking
+from fxquant.fake_quantize.saving import recomputed
 from fxquant.utils.modules import has_hooks
 
 
@@ -38,25 +40,19 @@ class QuantizedAttention(nn.Module):
             )
         if enable_gqa:
             key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
-        attend = functools.partial(_attend, attn_mask, dropout_p, is_causal, scale)
-        steady = quantizer.is_settled and not (dropout_p or has_hooks(quantizer))
-        if not (steady and is_worth_remaking(query) and torch.is_grad_enabled()) or getattr(
-            attn_mask, "requires_grad", False
-        ):
-            return attend(quantizer, query, key, value)
+        attend = functools.partial(_attend, dropout_p, is_causal, scale)
+        if dropout_p or not is_worth_remaking(query) or has_hooks(quantizer) or not quantizer.is_settled:
+            return attend(quantizer, query, key, value, attn_mask)
         grid = quantizer.grid()
 
-        def again(query: Tensor, key: Tensor, value: Tensor, learned: Tensor | None) -> Tensor:
-            return attend(
-                lambda weights: fake_quantize(weights, grid, learned, quantizer.learning(weights)[1]), query, key, value
-            )
+        def again(learned: Tensor | None, *operands: Any) -> Tensor:
+            return attend(lambda x: fake_quantize(x, grid, learned, quantizer.learning(x)[1]), *operands)
 
         # The weights are by far the largest tensors here, and a fused float kernel does not keep them either.
-        return recomputed(again, query, key, value, quantizer.learning(query)[0])
+        return recomputed(again, quantizer.learning(query)[0], query, key, value, attn_mask)
 
 
 def _attend(
-    attn_mask: Tensor | None,
     dropout_p: float,
     is_causal: bool,
     scale: float | None,
@@ -64,8 +60,9 @@ def _attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    attn_mask: Tensor | None,
 ) -> Tensor:
-    scores = (query @ key.transpose(-2, -1)) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    scores = query @ key.transpose(-2, -1) * (query.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
         visible = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
         scores = scores.masked_fill(~visible, -torch.inf)

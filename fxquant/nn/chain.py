@@ -16,8 +16,8 @@ from fxquant.fake_quantize import FakeQuantize
 from fxquant.nn import integer
 from fxquant.nn.activations import BOUNDS
 from fxquant.nn.batch_norm import is_fixed
+from fxquant.nn.codes import Codes, decode, encode, has_codes, unsigned_grid
 from fxquant.nn.fused_norm import Tail, activate_and_round_, can_fuse, norm_and_round
-from fxquant.nn.integer import Codes
 from fxquant.nn.product import geometry_of, on_codes
 from fxquant.nn.reuse import is_at_rest
 from fxquant.utils.modules import is_unwatched
@@ -38,7 +38,7 @@ def start_chain(layer: Any, x: Any, source: FakeQuantize | None, steps: Steps, c
     if fast and source is not None and (rest := _evaluate(layer, x, source, steps, coded)) is not None:
         return rest
     if isinstance(x, Codes):
-        x = integer.decode(*x)
+        x = decode(*x)
     if fast and _trains_plainly(layer):
         y = layer.before_norm(x.contiguous(memory_format=torch.channels_last), layer.weight, layer.bias, source)
         return functools.partial(_finish_training, layer, y, steps)
@@ -120,16 +120,16 @@ def _evaluate(layer: Any, x: Any, source: FakeQuantize, steps: Steps, coded: boo
     x = x if given else x.contiguous(memory_format=torch.channels_last)
     if (given or x.numel() >= _FEW) and integer.is_exact(source, own):
         finish, sink = None, tail.quantizer
-        if coded and sink is not None and integer.has_codes(sink):
-            grid = integer.unsigned_grid(sink)
+        if coded and sink is not None and has_codes(sink):
+            grid = unsigned_grid(sink)
             finish = integer.finishing_in_codes(tail.activation, sink, *grid)
-        if codes := x if given else integer.encode(x, source):
+        if codes := x if given else encode(x, source):
             y = on_codes(codes, operands, own, geometry, finish or integer.finishing(tail.activation))
             if y is not None and finish is not None:
                 return functools.partial(_one_by_one, Codes(y, *grid), rest)
             if y is not None:
                 return functools.partial(_finish_evaluation, layer, y, steps, tail.activation is not None)
-    y = layer.product(integer.decode(*x) if given else x, operands, None, None, True)
+    y = layer.product(decode(*x) if given else x, operands, None, None, True)
     return functools.partial(_finish_evaluation, layer, y, steps, False)
 
 

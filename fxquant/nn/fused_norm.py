@@ -15,12 +15,13 @@ from torch import Tensor
 
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.fake_quantize.kernels import dense_view, fake_quantize, gradients, rounded, scale_gradient
-from fxquant.fake_quantize.recipes import gradients_of, is_worth_remaking, keep, kept, stand_in, with_recipe
-from fxquant.nn import integer
+from fxquant.fake_quantize.recipes import is_worth_remaking, with_recipe
+from fxquant.fake_quantize.saving import gradients_of, keep, kept, stand_in
 from fxquant.nn.activations import BOUNDS
+from fxquant.nn.codes import decode, encode, has_codes
 from fxquant.observer import RangeObserver
 from fxquant.scheme import Grid
-from fxquant.utils.compiler import LONG_SUM, Kernel
+from fxquant.utils.compiler import LONG_SUM, BackwardKernel, Kernel
 
 # To a kernel, an activation is a pair of bounds, so that those share one compilation, or the name of a smooth one.
 _BOUNDS = {name: torch.tensor(ends, dtype=torch.float32, device="cpu") for name, ends in BOUNDS.items()}
@@ -51,7 +52,7 @@ def _forward(x: Tensor, a: Tensor, b: Tensor, other: Tensor | None, activation: 
     return rounded(y, *grid)[0] if grid else y
 
 
-@Kernel
+@BackwardKernel
 def _backward(
     x: Tensor, a: Tensor, b: Tensor, other: Tensor | None, activation: Any, grad: Tensor, *grid: Any
 ) -> tuple[Tensor, ...]:
@@ -160,10 +161,10 @@ def norm_and_round(x: Tensor, norm: Any, tail: Tail) -> Tensor:
         make = functools.partial(_result, activation, codes)
         return with_recipe(y, make, x, None, *terms) if y.numel() >= _LARGE else y
     # Made again from its operands, the last sum of a residual stream would need all those before it.
-    if quantizer is not None and is_worth_remaking(y) and integer.has_codes(quantizer):
+    if quantizer is not None and is_worth_remaking(y) and has_codes(quantizer):
         with torch.no_grad():
-            encoded = integer.encode(y, quantizer)
-        return y if encoded is None else with_recipe(y, integer.decode, *encoded)
+            encoded = encode(y, quantizer)
+        return y if encoded is None else with_recipe(y, decode, *encoded)
     return y
 
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.fake_quantize.kernels import dense_view, is_dense
 from fxquant.nn.activations import BOUNDS
+from fxquant.nn.codes import Codes, has_codes, highest_code
 from fxquant.utils.compiler import Kernel
 from fxquant.utils.matmul import has_onednn
-from fxquant.utils.modules import has_hooks
 
 # Making the codes pays only if each input, and each weight, is in this many products.
 _USES_OF_INPUT, _USES_OF_WEIGHT = 128, 192
@@ -28,14 +28,6 @@ class Geometry(NamedTuple):
     padding: tuple[int, ...] = (0, 0)
     dilation: tuple[int, ...] = (1, 1)
     groups: int = 1
-
-
-class Codes(NamedTuple):
-    """A tensor as ``(values - zero_point) * scale``, with uint8 values."""
-
-    values: Tensor
-    scale: Tensor
-    zero_point: Tensor
 
 
 class Packed(NamedTuple):
@@ -58,29 +50,8 @@ class Finish(NamedTuple):
 
 
 @Kernel
-def _encoded(x: Tensor, scale: Tensor, zero_point: Tensor) -> tuple[Tensor, Tensor]:
-    return (x / scale).add_(zero_point + 0.5).to(torch.uint8), x.sum()
-
-
-@Kernel
-def _decoded(codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
-    return codes.float().sub_(zero_point).mul_(scale)
-
-
-@Kernel
 def _weight_codes(rows: Tensor, scales: Tensor) -> Tensor:
     return (rows / scales[:, None]).round_().to(torch.int8)
-
-
-def encode(x: Tensor, source: FakeQuantize) -> Codes | None:
-    """The codes of a dense result of ``source``. None if it holds NaN, which has no code and must not be lost."""
-    grid = unsigned_grid(source)
-    codes, total = _encoded(dense_view(x, x, 0), *grid)
-    return None if math.isnan(total.item()) else Codes(codes.as_strided(x.shape, x.stride()), *grid)
-
-
-def decode(codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
-    return _decoded(dense_view(codes, codes, 0), scale, zero_point).as_strided(codes.shape, codes.stride())
 
 
 def pack(weight: Tensor, scales: Tensor, x: Codes, geometry: Geometry) -> Packed:
@@ -110,7 +81,7 @@ def finishing(activation: str | None) -> Finish:
 
 def finishing_in_codes(activation: str | None, sink: FakeQuantize, scale: Tensor, zero_point: Tensor) -> Finish | None:
     """None if the kernel cannot round to that grid of ``sink``. By itself it only clamps to 0..255."""
-    step, zero, last = scale.item(), int(zero_point), sink.quant_max + _shift(sink)
+    step, zero, last = scale.item(), int(zero_point), highest_code(sink)
     finish = finishing(activation)._replace(scale=step, zero_point=zero, dtype=None)
     if not math.isfinite(step) or activation not in BOUNDS:
         return finish if math.isfinite(step) and last == 255 else None
@@ -142,24 +113,9 @@ def pays(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
     return geometry.groups == 1 and enough and uses_of_input >= _USES_OF_INPUT and uses_of_weight >= _USES_OF_WEIGHT
 
 
-def has_codes(source: FakeQuantize) -> bool:
-    """Whether what ``source`` hands to its readers can be written as ``Codes``."""
-    return source.gives_codes and not (has_hooks(source) or source.dropped or source.axis is not None)
-
-
 def is_exact(source: FakeQuantize, own: FakeQuantize) -> bool:
     """Whether the kernels give the exact product of the codes of an input and of a weight."""
     scheme = own.scheme
     if not (has_codes(source) and own.gives_codes and scheme.signed) or scheme.block_size:
         return False
-    return (source.quant_max + _shift(source)) * -scheme.quant_min <= largest_product()
-
-
-def unsigned_grid(source: FakeQuantize) -> tuple[Tensor, Tensor]:
-    """The scale and zero point of the uint8 codes."""
-    grid, shift = source.grid(), _shift(source)
-    return grid.scale, grid.zero_point + shift if shift else grid.zero_point
-
-
-def _shift(source: FakeQuantize) -> int:
-    return 0 if source.non_negative and source.offset is None else -source.quant_min
+    return highest_code(source) * -scheme.quant_min <= largest_product()

@@ -148,7 +148,7 @@ class QuantizedLayer(QuantizedWeights):
     ) -> Tensor:
         """``compute`` by the fastest way, unless an exporter, a compiler or a probe is to see the operation itself."""
         y = None
-        if x.is_cpu and "operands" not in vars(self) and not torch.compiler.is_compiling():
+        if x.is_cpu and "operands" not in vars(self) and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
             y = fast_product(self, x, operands, source, channels_last)
         return self.compute(x, operands.weight, operands.bias, output_size) if y is None else y
 

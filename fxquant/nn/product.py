@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.fake_quantize import FakeQuantize
-from fxquant.fake_quantize.recipes import Recipe, keep, kept, recipe_of, stand_in
+from fxquant.fake_quantize.recipes import Recipe, recipe_of
+from fxquant.fake_quantize.saving import keep, kept, stand_in
 from fxquant.nn import integer, small_maps
-from fxquant.nn.integer import Codes, Finish, Geometry
+from fxquant.nn.codes import Codes, decode, encode
+from fxquant.nn.integer import Finish, Geometry
 from fxquant.nn.weights import Operands
 from fxquant.utils.modules import has_hooks
 
@@ -69,31 +71,39 @@ def fast_product(
         return None
     if not x.dtype == weight.dtype == torch.float32 or torch.is_autocast_enabled("cpu"):
         return None
-    trains, recipe, y = torch.is_grad_enabled(), recipe_of(x), None
-    if source is not None and integer.pays(x, weight, geometry) and integer.is_exact(source, own):
-        with torch.no_grad():
-            if recipe and recipe.make is integer.decode:
-                codes: Codes | None = Codes(*recipe.ingredients)
-            else:
-                layout = torch.contiguous_format if weight.dim() == 2 else torch.channels_last
-                codes = integer.encode(x.contiguous(memory_format=layout), source)
-            y = codes and on_codes(codes, operands, own, geometry, Finish())
-        if y is not None and codes is not None:
-            # Making a tensor from another that is itself made again is slow.
-            if recipe is None or isinstance(recipe.ingredients[0], Recipe):
-                recipe = Recipe(integer.decode, codes)
-            if weight.dim() == 4 and not (channels_last or any(t.stride(1) < t.stride(3) for t in (x, weight))):
-                y = y.contiguous()
-    if y is None:
-        if not (channels_last or (weight.dim() == 2 and weight.numel() >= _LARGE_MATRIX)):
-            return None
-        if trains and not (recipe or recipe_of(weight) or small_maps.has_detour(x, weight, geometry)):
+    recipe = recipe_of(x)
+    if source is not None and (found := _in_integers(x, recipe, operands, source, own, geometry)):
+        y, recipe = found
+        if weight.dim() == 4 and not (channels_last or any(t.stride(1) < t.stride(3) for t in (x, weight))):
+            y = y.contiguous()
+    elif channels_last or (weight.dim() == 2 and weight.numel() >= _LARGE_MATRIX):
+        if torch.is_grad_enabled() and not (recipe or recipe_of(weight) or small_maps.has_detour(x, weight, geometry)):
             return None
         with torch.no_grad():
             y = small_maps.forward(x, weight, bias, geometry)
-    if not trains:
+    else:
+        return None
+    if not torch.is_grad_enabled():
         return y
     return _Product.apply(x, weight, bias, (y, geometry, stand_in(x, recipe), stand_in(weight)))
+
+
+def _in_integers(
+    x: Tensor, recipe: Recipe | None, operands: Operands, source: FakeQuantize, own: FakeQuantize, geometry: Geometry
+) -> tuple[Tensor, Recipe] | None:
+    """The result, and the best recipe for ``x``; or None if the integer kernels would be slower or inexact."""
+    if not (integer.pays(x, operands.weight, geometry) and integer.is_exact(source, own)):
+        return None
+    with torch.no_grad():
+        if recipe and recipe.make is decode and operands.weight.dim() == 4:
+            codes: Codes | None = Codes(*recipe.ingredients)
+        else:
+            layout = torch.contiguous_format if operands.weight.dim() == 2 else torch.channels_last
+            codes = encode(x.contiguous(memory_format=layout), source)
+        if codes is None or (y := on_codes(codes, operands, own, geometry, Finish())) is None:
+            return None
+    # Making a tensor from another that is itself made again is slow.
+    return y, Recipe(decode, codes) if recipe is None or isinstance(recipe.ingredients[0], Recipe) else recipe
 
 
 def on_codes(x: Codes, operands: Operands, own: FakeQuantize, geometry: Geometry, finish: Finish) -> Tensor | None:

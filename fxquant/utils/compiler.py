@@ -17,9 +17,6 @@ _MODES = ("auto", "compiled", "eager")
 _SMALL = 1 << 16  # The compiler shapes its loops by the first tensor that it sees, so that must not be smaller.
 _TINY = 64
 LONG_SUM = 4096  # Sums of more terms than this are compiled apart from shorter ones.
-# Elements that the kernels handle eagerly before they are compiled: a second or two of work. Counting work rather than
-# time makes the switch happen at the same step in every run.
-_PATIENCE = 500_000_000
 _MOST_SHAPES = 4096
 
 _mode = os.environ.get("FXQUANT_KERNELS", "auto")
@@ -44,7 +41,10 @@ class Kernel:
     """
 
     compiler_works = True
-    _work = 0
+    # The elements that are handled eagerly in about the time that compiling takes. Counting work rather than time
+    # makes the switch happen at the same step in every run. All kernels switch together.
+    patience = 10_000_000_000
+    _work = 0.0
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.eager = function
@@ -64,8 +64,8 @@ class Kernel:
         least = _SMALL if not self._shortcuts else LONG_SUM + 1 if as_vector else _TINY
         if x.numel() < least or not (x.is_cpu or x.is_cuda):
             return False
-        Kernel._work += x.numel()
-        return _mode == "compiled" or Kernel._work > _PATIENCE
+        Kernel._work += x.numel() / self.patience
+        return _mode == "compiled" or Kernel._work > 1
 
     def compiled(self, *args: Any) -> Any:
         """Run on plain tensors that need no gradient. Where compiling fails, the eager function takes over."""
@@ -109,6 +109,12 @@ class Kernel:
             return outputs
 
         return run
+
+
+class BackwardKernel(Kernel):
+    """It gains more from compiling, and shows that a model is being trained, which is seldom a short job."""
+
+    patience = 150_000_000
 
 
 @torch.inference_mode(False)

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from fxquant.nn import integer
+from fxquant.nn import chain, integer
 from tests.helpers import activation_quantizers, assert_equals_float, calibrated, cbr, images, lively, snr
 from tests.nn.comparing import assert_same_gradients, backward_nodes, saved_bytes, watched
 
@@ -104,7 +104,7 @@ def test_evaluation_in_codes_gives_the_values_of_the_separate_steps(backend, act
 @torch.no_grad()
 def test_layers_hand_on_codes_but_a_hook_sees_floats():
     prepared, x = calibrated(lively(nn.Sequential(cbr(3, 8), cbr(8, 8), cbr(8, 8), nn.Conv2d(8, 4, 1)))), images()
-    with mock.patch.object(integer, "encode", wraps=integer.encode) as spy:
+    with mock.patch.object(chain, "encode", wraps=chain.encode) as spy:
         expected = prepared(x)
     assert spy.call_count <= 1
     for name in ["1.0", *activation_quantizers(prepared)]:

@@ -9,6 +9,7 @@ from tests.helpers import calibrated, snr
 from tests.nn.comparing import assert_same_gradients, backward_nodes, saved_bytes, watched
 
 pytestmark = pytest.mark.usefixtures("no_size_limits")
+MASK = torch.ones(12, 12, dtype=torch.bool).tril(-1)
 
 
 class Block(nn.Module):
@@ -28,7 +29,7 @@ class Block(nn.Module):
 
 
 @pytest.mark.parametrize("functional", [False, True])
-@pytest.mark.parametrize("options", [{}, {"is_causal": True, "scale": 0.5}, {"dropout_p": 0.3}])
+@pytest.mark.parametrize("options", [{}, {"is_causal": True, "scale": 0.5}, {"dropout_p": 0.3}, {"attn_mask": MASK}])
 @pytest.mark.parametrize("order", [1, 2])
 def test_gradients_equal_those_from_kept_tensors(functional, options, order):
     x = torch.randn(2, 12, 16, requires_grad=True)

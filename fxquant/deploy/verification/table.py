@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ def table_fault(explicit: ir.Graph, stripped_path: Path, tables: list[Path]) -> 
         {node.name: node for node in graph if node.op_type not in _ROUNDING} for graph in (stripped.graph, explicit)
     )
     for name in {**theirs, **own}:
-        if "_post_act_range" in str(name):  # The gains of tensors that only the table rounds.
+        if name not in theirs and _cancels(own[name]):
             continue
         if name not in own or name not in theirs or _summary(own[name]) != _summary(theirs[name]):
             return f"the node {name!r} of {stripped_path.name} is missing or differs from the Q/DQ graph's"
@@ -44,6 +45,18 @@ def table_fault(explicit: ir.Graph, stripped_path: Path, tables: list[Path]) -> 
             if name in trained and not math.isclose(table[name], max(trained[name]), rel_tol=1e-6):
                 return f"{path.name} gives {name!r} the scale {table[name]:.8g}, not {max(trained[name]):.8g}"
     return None
+
+
+def _cancels(node: ir.Node) -> bool:
+    """Whether a node is half of a gain and its inverse, as stand around a tensor that only the table rounds."""
+    source, readers = node.inputs[0] if node.inputs else None, node.outputs[0].consumers()
+    pairs = [(source.producer() if source else None, node), *((node, each) for each in readers)]
+    for first, second in pairs:
+        if first and first.op_type == second.op_type == "Mul" and len(first.outputs[0].consumers()) == 1:
+            gain, inverse = (each.inputs[1] and each.inputs[1].const_value for each in (first, second))
+            if gain and inverse and gain.shape == inverse.shape and np.allclose(gain.numpy() * inverse.numpy(), 1):
+                return True
+    return False
 
 
 def _bytes(value: Any) -> bytes:

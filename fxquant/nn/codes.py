@@ -1,0 +1,60 @@
+"""A rounded tensor as uint8 codes, in a quarter of the memory."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxquant.fake_quantize import FakeQuantize
+from fxquant.fake_quantize.kernels import dense_view
+from fxquant.utils.compiler import Kernel
+from fxquant.utils.modules import has_hooks
+
+
+class Codes(NamedTuple):
+    """A tensor as ``(values - zero_point) * scale``, with uint8 values."""
+
+    values: Tensor
+    scale: Tensor
+    zero_point: Tensor
+
+
+def has_codes(source: FakeQuantize) -> bool:
+    """Whether what ``source`` hands to its readers can be written as ``Codes``."""
+    return source.gives_codes and not (has_hooks(source) or source.dropped or source.axis is not None)
+
+
+def unsigned_grid(source: FakeQuantize) -> tuple[Tensor, Tensor]:
+    """The scale and zero point of the uint8 codes."""
+    grid, shift = source.grid(), _shift(source)
+    return grid.scale, grid.zero_point + shift if shift else grid.zero_point
+
+
+def highest_code(source: FakeQuantize) -> int:
+    return source.quant_max + _shift(source)
+
+
+def _shift(source: FakeQuantize) -> int:
+    return 0 if source.non_negative and source.offset is None else -source.quant_min
+
+
+@Kernel
+def _encoded(x: Tensor, scale: Tensor, zero_point: Tensor) -> tuple[Tensor, Tensor]:
+    return (x / scale).add_(zero_point + 0.5).to(torch.uint8), x.sum()
+
+
+@Kernel
+def _decoded(codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+    return codes.float().sub_(zero_point).mul_(scale)
+
+
+def encode(x: Tensor, source: FakeQuantize) -> Codes | None:
+    """The codes of a dense result of ``source``. None if it holds NaN, which has no code and must not be lost."""
+    grid = unsigned_grid(source)
+    codes, total = _encoded(dense_view(x, x, 0), *grid)
+    return None if math.isnan(total.item()) else Codes(codes.as_strided(x.shape, x.stride()), *grid)
+
+
+def decode(codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+    return _decoded(dense_view(codes, codes, 0), scale, zero_point).as_strided(codes.shape, codes.stride())
