@@ -149,6 +149,21 @@ def test_new_sizes_compile_nothing_and_inference_mode_works(both_modes):
             both_modes(lambda: run(images(count, size)))  # noqa: B023
 
 
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="needs two vector widths")
+def test_a_cache_from_a_cpu_with_wider_vectors_is_not_used():
+    script = """
+import torch
+from fxquant.fake_quantize.kernels import fake_quantize
+from fxquant.scheme import Grid
+x = 9 * torch.randn(1 << 17)
+assert torch.equal(fake_quantize(x, Grid(torch.ones(1), torch.zeros(1), -128, 127)), x.round())
+"""
+    for width in ("avx512", "avx2"):
+        settings = os.environ | {"FXQUANT_KERNELS": "compiled", "ATEN_CPU_CAPABILITY": width}
+        done = subprocess.run([sys.executable, "-c", script], env=settings, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+
+
 def test_everything_works_with_no_compiler(tmp_path):
     script = """
 import torch
