@@ -56,11 +56,11 @@ class QuantizeScheme:
     def quant_min(self) -> int:
         if self.number != "int":
             return -self.quant_max
-        return -(1 << (self.bit - 1)) + self.symmetric_range if self.signed else 0
+        return -(2 ** (self.bit - 1)) + int(self.symmetric_range) if self.signed else 0
 
     @property
     def quant_max(self) -> int:
-        return _LARGEST[self.number] or (1 << (self.bit - self.signed)) - 1
+        return _LARGEST[self.number] or 2 ** (self.bit - int(self.signed)) - 1
 
     def fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
         """The scale and zero point of the finest grid that covers ``low..high`` and zero, elementwise."""
