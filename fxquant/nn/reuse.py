@@ -15,6 +15,7 @@ from fxquant.nn.weights import Operands
 from fxquant.utils.modules import has_hooks
 
 _LARGEST = 1 << 22  # The two copies of a larger weight would cost more than the time is worth.
+_LARGEST_UNROUNDED = 1 << 17  # In calibration, folding a larger one again takes no longer than comparing it.
 _KEPT: weakref.WeakKeyDictionary[nn.Module, tuple[list[Any], Operands]] = weakref.WeakKeyDictionary()
 
 
@@ -42,7 +43,7 @@ def is_at_rest(layer: Any, source: FakeQuantize | None) -> bool:
     own, weight = layer.weight_fake_quant, layer._parameters.get("weight")
     if type(weight) is not nn.Parameter or not weight.is_cpu or weight.numel() > _LARGEST or torch.jit.is_tracing():
         return False
-    known = not own.quantizing or (own.gives_codes and own.has_free_scale)
+    known = (own.gives_codes and own.has_free_scale) if own.quantizing else weight.numel() <= _LARGEST_UNROUNDED
     known = known and (source is None or type(source).grid is FakeQuantize.grid)
     # While scales are deferred, a weight that has been observed once is not looked at again.
     return known and own.calibrated and (own.deferred or not own.observing) and not has_hooks(own)
@@ -56,16 +57,9 @@ def _state(layer: Any, source: FakeQuantize | None, terms: tuple[Any, ...]) -> l
         state.append(norm.eps)
     for each in (layer.weight_fake_quant, source):
         if each is not None:
-            buffers = each._buffers
             vectors += [each.scale, each.zero_point]
-            state += [
-                buffers["gain"],
-                buffers["offset"],
-                buffers["inverse"],
-                each.quantizing,
-                each.ceiling,
-                each.scheme,
-            ]
+            state += [each._buffers[name] for name in ("gain", "offset", "inverse")]
+            state += [each.quantizing, each.ceiling, each.scheme]
     present = [each for each in vectors if each is not None]
     return [*state, len(present), torch.cat(present)]
 

@@ -102,6 +102,8 @@ class Kernel:
         from torch import _inductor
 
         built: Any = _inductor.compile(graph, examples, _options())
+        if graph.compile_subgraph_reason.graph_break:  # type: ignore[union-attr]
+            return built  # It is only a part of the function.
 
         def run(*inputs: Any) -> Any:
             outputs = built(*inputs)

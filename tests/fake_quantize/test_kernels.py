@@ -135,6 +135,22 @@ def test_a_known_shape_skips_the_guards_and_still_uses_its_arguments(both_modes)
     torch.testing.assert_close(*both_modes(lambda: kernel(y, x, 2)), rtol=0, atol=0)
 
 
+@torch.no_grad()
+def test_a_kernel_that_is_compiled_in_parts_still_does_all(both_modes):
+    @Kernel
+    def twice(x):
+        x.add_(1)
+        torch.compiler.disable(torch.Tensor.mul_)(x, 3)
+
+    def run():
+        x = torch.zeros(1 << 16)
+        twice(x)
+        twice(x)
+        return x.unique().tolist()
+
+    assert both_modes(run) == [[12], [12]]
+
+
 def test_new_sizes_compile_nothing_and_inference_mode_works(both_modes):
     model = calibrated(lively(Residual()))
 
