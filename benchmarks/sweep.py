@@ -35,6 +35,10 @@ class WorkCounter(TorchDispatchMode):
         elif name in (aten.mm, aten.bmm, aten.addmm, aten.baddbmm):
             operands = args[1:3] if name in (aten.addmm, aten.baddbmm) else args[:2]
             work = result.numel() * operands[0].shape[-1]
+        elif "_linear_pointwise" in str(name):
+            operands, work = args[:2], result.numel() * args[1].shape[1]
+        elif "qconv_pointwise" in str(name):  # Its operands are integers.
+            operands, work = (), result.numel() * args[3].numel() // result.shape[1]
         elif "scaled_dot_product" in str(name):
             self.total += 2 * args[0].numel() * args[1].shape[-2]
             return result

@@ -2,6 +2,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from fxquant.utils.compiler import Kernel
+
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 
@@ -9,3 +11,9 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def short_job():
+    """Else the work of earlier tests would decide when the kernels switch to their compiled form."""
+    Kernel._work = 0.0

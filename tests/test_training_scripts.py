@@ -69,6 +69,7 @@ def test_torch_compile(build):
         torch.manual_seed(0)
         train(each, x, steps=1, rate=1e-3)
     assert snr(list(prepared.parameters()), list(compiled.parameters())) > 60
+    assert snr(*([each.grad for each in model.parameters()] for model in (prepared, compiled))) > 60
 
 
 def test_torch_compile_keeps_the_quantizers_of_untraced_code():

@@ -97,7 +97,9 @@ class _FakeQuantize(torch.autograd.Function):
         ctx.grid, ctx.gain, ctx.clips, remade = options
         if ctx.clips:
             keep(ctx, remade or x, None if learned is None else learned.sign(), scale, zero_point)
-        return _rounded(x, scale, zero_point, ctx.grid)
+        y = _rounded(x, scale, zero_point, ctx.grid)
+        # In torch 2.11, torch.compile gives zero gradients if the result is a tensor that was written in place.
+        return y.clone() if torch.compiler.is_compiling() else y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
