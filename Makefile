@@ -18,6 +18,7 @@ lint: $(VENV)/.test
 bench: $(VENV)/.bench
 	$(PYTHON) benchmarks/qat_step.py --rounds 15
 	$(PYTHON) benchmarks/qat_step.py --channels-last
+	$(PYTHON) benchmarks/qat_step.py --kernels eager --tools
 	$(PYTHON) benchmarks/qat_step.py --models resnet50 efficientnet_b0 deit_tiny_patch16_224 --tools modelopt
 	$(PYTHON) benchmarks/warm_up.py
 	$(PYTHON) benchmarks/prepare_time.py

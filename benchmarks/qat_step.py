@@ -73,6 +73,14 @@ class Job:
         ).max().item()
 
 
+def calibration_cost(model, x):
+    """Calibrating on 32 batches, over float passes on them."""
+    prepared, batches = fxquant.prepare_by_platform(model.eval(), "tensorrt"), [x.roll(n, -1) for n in range(32)]
+    with torch.no_grad():
+        exact = timed(lambda: [model(each) for each in batches], x.device)
+    return timed(lambda: fxquant.calibrate(prepared, batches, progress=False), x.device) / exact
+
+
 def check_against_cpu(model, x):
     """Off the CPU: the same outputs as there, within a few rounding flips, and no wait for the device in a step."""
     with torch.no_grad():
@@ -126,6 +134,7 @@ def main():
                 a / b for a, b in zip(memory[tool], memory["float"], strict=True)
             ]
             print(f"| {tool} | {' | '.join(f'{each:.2f}' for each in ratios)} |", flush=True)
+        print(f"Calibration takes {calibration_cost(model, x):.2f} float passes.")
         if x.is_cuda:
             check_against_cpu(jobs["fxquant"].model, x)
 

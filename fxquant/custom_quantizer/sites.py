@@ -122,14 +122,15 @@ class Sites(SwitchKeeper):
     def site(self, name: str) -> Any:
         """The site called ``name``, made now if it is new."""
         if name not in self._modules:
-            if self.closed:
+            with torch.inference_mode(False):
+                site = self._build(name).to(self.anchor.device).train(self.training)
+                self.switch.apply(site)
+            # A call that stays in float has no state, so a checkpoint does not bring its site back.
+            if self.closed and site.state_dict():
                 raise ExportError(
                     f"The call {join(self.path, name)!r} is not calibrated. Call fxquant.calibrate(model, batches) "
                     "before exporting, with data that takes the same path through the model as the example input."
                 )
-            with torch.inference_mode(False):
-                site = self._build(name).to(self.anchor.device).train(self.training)
-                self.switch.apply(site)
             # Sorted, so that all ranks and all copies list their parameters in one order.
             self._modules = dict(sorted({**self._modules, name: site}.items()))
         return self._modules[name]

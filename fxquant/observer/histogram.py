@@ -13,23 +13,31 @@ from torch import Tensor
 from fxquant.observer.base import Observer, Statistics, check_option
 
 BINS = 8192
+_LANES = torch.arange(256, dtype=torch.int16, device="cpu") % 4 * BINS
 
 
 def count_bins(values: Tensor, limit: Tensor, bins: int) -> Tensor:
     """Counts of ``values``, which lie within -limit..limit, in equal bins over that range."""
-    middle = torch.full_like(limit, bins / 2)
-    factor = middle / limit.clamp(min=1e-30)
+    factor = bins / 2 / limit.clamp(min=1e-30)
 
     def count(part: Tensor) -> Tensor:
-        positions = torch.addcmul(middle, part, factor)
-        if not part.is_cpu:  # There, bincount would wait for the device.
-            return torch.histc(positions, bins, 0, bins)
-        positions = positions.short() if bins < 1 << 15 else positions.int()
-        return torch.bincount(positions.clamp_(0, bins - 1), minlength=bins).float()  # A third of the time.
+        if part.is_cpu and not torch.compiler.is_compiling():
+            return _count_on_cpu(torch.add(bins / 2, part, alpha=factor.item()), bins)
+        return torch.histc((part * factor).add_(bins / 2), bins, 0, bins)  # There, bincount would wait for the device.
 
     # In parts, since float32 counters stop at 2^24, which the zeros after a ReLU can reach.
     counts = [count(part) for part in values.reshape(-1).split(1 << 20)]
     return counts[0] if len(counts) == 1 else torch.stack(counts).sum(0)
+
+
+def _count_on_cpu(positions: Tensor, bins: int) -> Tensor:
+    """In a third of the time of ``histc``."""
+    index = (positions.short() if bins <= BINS else positions.int()).clamp_(0, bins - 1)
+    if bins != BINS or len(index) < 1 << 16 or len(index) % len(_LANES):
+        return torch.bincount(index, minlength=bins).float()
+    # Each of a run of zeros would wait for the one before it. So neighbours count into different histograms.
+    index.view(-1, len(_LANES)).add_(_LANES)
+    return torch.bincount(index, minlength=4 * bins).view(4, bins).sum(0).float()
 
 
 def bin_centres(limit: Tensor, bins: int) -> Tensor:
@@ -76,7 +84,7 @@ class HistogramObserver(Observer):
     def update(self, rows: Tensor) -> None:
         limit = self.limit
         # Most batches lie within the range so far. Only a CPU can be asked that without waiting for it.
-        if not (rows.is_cpu and self._covers(rows)):
+        if not rows.is_cpu or torch.compiler.is_compiling() or not self._covers(rows):
             super().update(rows)
             old_limit, limit = limit, self.limit
             self.histogram.copy_(_widened(self.histogram, old_limit, limit))

@@ -8,7 +8,7 @@ from torch import nn
 import fxquant
 from fxquant.errors import CheckpointError
 from tests.graph import models
-from tests.helpers import Residual, UNet, calibrated, images, lively, train
+from tests.helpers import Residual, UNet, assert_deploys, calibrated, images, lively, train
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -93,3 +93,21 @@ def test_passes_must_be_given_again(path):
     with pytest.raises(CheckpointError, match="extra_passes"):
         fxquant.load(Residual(), path)
     assert fxquant.load(Residual(), path, extra_passes=passes).x_post_act_fake_quantizer.calibrated
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project = nn.Linear(16, 16)
+
+    def forward(self, x):
+        x = self.project(x) if x.shape[1] > 1 else x  # The branch keeps this code from being traced.
+        return nn.functional.scaled_dot_product_attention(x, x, x)
+
+
+def test_a_loaded_model_with_an_untraced_call_in_float_exports(tmp_path):
+    model, x = Attending(), images()
+    quantized = fxquant.quantize(model, [x], progress=False)
+    assert fxquant.get_plan(quantized).untraced and fxquant.get_plan(quantized).float_ops
+    fxquant.save(quantized, tmp_path / "saved")
+    assert_deploys(fxquant.load(model, tmp_path / "saved"), tmp_path, x)

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from fxquant import QuantizeScheme, observer
 from fxquant.fake_quantize import FixedFakeQuantize
+from fxquant.observer.histogram import BINS, count_bins
 from fxquant.prepare_by_platform import ObserverDict
 from tests.helpers import snr
 
@@ -102,3 +103,10 @@ def test_powers_of_two_by_error_and_by_vote():
     seen(floor, x, x[:9] / 99), seen(mode, 8 * x, x, x, 0 * x, 0 * x, 0 * x, x / 8)
     best = max((2.0**e for e in range(-6, 2)), key=lambda step: snr(x, (x / step).round().clamp(-8, 7) * step))
     assert floor.calculate_qparams()[0] == mode.calculate_qparams()[0] == best
+
+
+@pytest.mark.parametrize("count", [1000, 1 << 16, (1 << 20) + 77])
+def test_bins_are_counted_exactly_at_any_size(count):
+    bins = torch.randint(BINS, (count,)).clamp(min=BINS // 2 * (count % 2 == 0))
+    values = (bins + 0.5) / (BINS // 2) - 1
+    assert torch.equal(count_bins(values, torch.ones(1), BINS), torch.bincount(bins, minlength=BINS).float())
