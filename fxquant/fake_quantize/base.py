@@ -9,7 +9,7 @@ from fxquant.fake_quantize.kernels import fake_quantize
 from fxquant.observer.base import KeepsPrecision, Observer
 from fxquant.scheme import SMALLEST_SCALE, Grid, QuantizeScheme
 
-_OPTIONAL = ("gain", "offset", "inverse")
+OPTIONAL_BUFFERS = ("gain", "offset", "inverse")
 
 
 class FakeQuantize(KeepsPrecision):
@@ -49,7 +49,7 @@ class FakeQuantize(KeepsPrecision):
         self.non_negative = False  # Whether the plan knows that of the input.
         self.dropped = False  # Whether dropout may take some reader's tensor off the grid.
         self.rescaling: str | None = None
-        for name in _OPTIONAL:
+        for name in OPTIONAL_BUFFERS:
             self.register_buffer(name, None)
         self.register_buffer("scale", torch.ones_like(observer.min_val))
         self.register_buffer("zero_point", torch.zeros_like(observer.min_val))
@@ -226,7 +226,7 @@ class FakeQuantize(KeepsPrecision):
         super()._save_to_state_dict(*args)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        self.match_optional(state_dict, prefix, *_OPTIONAL)
+        self.match_optional(state_dict, prefix, *OPTIONAL_BUFFERS)
         super()._load_from_state_dict(state_dict, prefix, *args)
         self.observing = bool(state_dict.get(prefix + "observer_enabled", self.observing))
         self.quantizing = bool(state_dict.get(prefix + "fake_quant_enabled", self.quantizing))

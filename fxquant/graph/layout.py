@@ -46,7 +46,7 @@ def _breaks_onednn(layer: Any) -> bool:
 
 def use_channels_last(region: Region) -> None:
     layers = {
-        node: layer
+        node
         for node in region.graph.nodes
         if isinstance(layer := region.called(node), QuantizedLayer)
         and isinstance(layer, nn.Conv2d | nn.ConvTranspose2d)

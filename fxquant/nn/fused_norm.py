@@ -31,10 +31,10 @@ _LARGE = 1 << 19  # Running the kernel again for a smaller result costs more tim
 class Tail(NamedTuple):
     """The steps after a layer's BN that one kernel does, in their order."""
 
-    observer: RangeObserver | None = None
-    other: Tensor | None = None
-    activation: str | None = None
-    quantizer: FakeQuantize | None = None
+    observer: RangeObserver | None
+    other: Tensor | None
+    activation: str | None
+    quantizer: FakeQuantize | None
 
 
 def _activated(z: Tensor, activation: Any) -> Tensor:

@@ -18,7 +18,7 @@ from fxquant.nn.integer import Finish, Geometry
 from fxquant.nn.weights import Operands
 from fxquant.utils.modules import has_hooks
 
-_LARGE_MATRIX = 1 << 14
+_LARGE_MATRIX = 1 << 14  # A linear layer with fewer weights runs its own operation.
 
 
 class _Product(torch.autograd.Function):

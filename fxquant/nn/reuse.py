@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.fake_quantize import FakeQuantize
+from fxquant.fake_quantize.base import OPTIONAL_BUFFERS
 from fxquant.nn.weights import Operands
 from fxquant.utils.modules import has_hooks
 
@@ -58,7 +59,7 @@ def _state(layer: Any, source: FakeQuantize | None, terms: tuple[Any, ...]) -> l
     for each in (layer.weight_fake_quant, source):
         if each is not None:
             vectors += [each.scale, each.zero_point]
-            state += [each._buffers[name] for name in ("gain", "offset", "inverse")]
+            state += [each._buffers[name] for name in OPTIONAL_BUFFERS]
             state += [each.quantizing, each.ceiling, each.scheme]
     present = [each for each in vectors if each is not None]
     return [*state, len(present), torch.cat(present)]

@@ -59,14 +59,14 @@ def calibrate(
                 check_finite(early, f" in batch {number}")
         if together:
             synchronize(inner)
-        check_finite(quantizers(inner))
-        found = quantizers(inner).values()
-        if not any(each.calibrated for each in found):
+        found = quantizers(inner)
+        check_finite(found)
+        if not any(each.calibrated for each in found.values()):
             raise CalibrationError(
                 "The calibration data is empty, or reached no quantizer. Pass at least one batch; "
                 "an iterator that has been used up gives none."
             )
-        for quantizer in found:
+        for quantizer in found.values():
             if quantizer.calibrated:
                 quantizer.refresh()
         Switch(quantize="").apply(inner)

@@ -48,7 +48,7 @@ def _switch(model: nn.Module, switch: Switch) -> None:
             raise ConfigError(f"{text!r} is in no quantizer's name. Use {_ACTIVATIONS!r} or {_WEIGHTS!r}.")
     if switch.quantize is not None and any(each.observing and each.calibrated for each in found.values()):
         synchronize(model)  # Calibration by hand ends here.
-        check_finite(quantizers(model))
+        check_finite(quantizers(model))  # Synchronizing may have added some.
     switch.apply(model)
 
 
