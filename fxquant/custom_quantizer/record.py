@@ -1,6 +1,7 @@
 """What a prepared model remembers of how it was prepared."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,6 +24,7 @@ class Record:
     freeze_bn: bool
     custom_code: tuple[str, ...]  # The arguments that were code, which a checkpoint cannot hold.
     merged_bn: bool = False
+    accuracy: Mapping[str, Any] | None = None  # What ``quantize`` measured, in plain values that JSON can hold.
 
     def attach_to(self, model: nn.Module) -> None:
         vars(model)[_ATTRIBUTE] = self

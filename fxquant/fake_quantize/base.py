@@ -9,7 +9,7 @@ from fxquant.fake_quantize.kernels import fake_quantize
 from fxquant.observer.base import KeepsPrecision, Observer
 from fxquant.scheme import SMALLEST_SCALE, Grid, QuantizeScheme
 
-OPTIONAL_BUFFERS = ("gain", "offset", "inverse")
+OPTIONAL_BUFFERS = ("gain", "offset", "inverse", "input_factor")
 
 
 class FakeQuantize(KeepsPrecision):
@@ -34,6 +34,7 @@ class FakeQuantize(KeepsPrecision):
     gain: Tensor | None
     inverse: Tensor | None
     offset: Tensor | None
+    input_factor: Tensor | None  # [channels]: equalization has multiplied the input by it, and the readers undo it.
     observer_enabled: Tensor
     fake_quant_enabled: Tensor
 

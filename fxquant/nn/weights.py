@@ -49,7 +49,9 @@ class QuantizedWeights(nn.Module):
         return self.quantize_operands(weight, bias, source)
 
     def rescaled(self, weight: Tensor, source: FakeQuantize | None) -> Tensor:
-        """The weight that undoes the gain of its input's quantizer."""
+        """Return the weight that undoes the equalization factor and the gain of its input's quantizer."""
+        if source is not None and source.input_factor is not None:
+            weight = (weight / self.by_input_channel(source.input_factor, weight)).to(weight.dtype)
         if source is None or source.gain is None or source.inverse is not None:
             return weight
         return (weight / self.by_input_channel(source.gain, weight)).to(weight.dtype)
