@@ -1,44 +1,121 @@
-"""The tensors inside nested inputs and outputs."""
+"""The one walk over nested inputs and outputs.
 
+It opens whatever is registered with torch's pytree, and also dataclasses, mappings, lists and tuples that are not.
+"""
+
+import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 
-def tensors_in(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
-    """The tensors in nested tuples, lists, dicts and dataclasses, each named by its way there."""
-    if dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
-        value = vars(value)
-    elif hasattr(value, "_asdict"):
-        value = value._asdict()
-    if isinstance(value, Tensor):
-        yield name, value
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from tensors_in(item, f"{name}_{key}" if name else str(key))
-    elif isinstance(value, list | tuple):
-        for index, item in enumerate(value):
-            yield from tensors_in(item, f"{name or 'output'}_{index}")
+class _Container(NamedTuple):
+    """One level of nesting. A key is an int for a position, and a string for a name."""
+
+    keys: Sequence[int | str]
+    items: Sequence[object]
+    rebuild: Callable[[list[object]], object]
 
 
-def named_outputs(result: Any) -> dict[str, Tensor]:
-    """A model's outputs, under the names that they have in an export."""
-    return dict(tensors_in(result, "output" if isinstance(result, Tensor) else ""))
-
-
-def float_tensors(value: Any) -> list[Tensor]:
-    return [tensor for _, tensor in tensors_in(value, "") if tensor.is_floating_point() and tensor.numel()]
-
-
-def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """The same tuples, lists and dicts, with ``function`` applied to each tensor in the order of ``tensors_in``."""
-    if isinstance(value, Tensor):
-        return function(value)
+def _open(value: object) -> _Container | None:
+    """Return the items that ``value`` holds directly, or None if it is a leaf."""
+    if isinstance(value, Tensor | type):
+        return None
+    if not pytree.tree_is_leaf(value):
+        items, spec = pytree.tree_flatten(value, is_leaf=lambda each: each is not value)
+        return _Container(_registered_keys(value, len(items)), items, spec.unflatten)
     if isinstance(value, Mapping):
-        return {key: map_tensors(function, item) for key, item in value.items()}
+        return _Container([str(key) for key in value], list(value.values()), functools.partial(_mapping_like, value))
+    if dataclasses.is_dataclass(value):
+        fields = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+        names = list(dict.fromkeys([*fields, *getattr(value, "__dict__", ())]))
+        items = [getattr(value, name) for name in names]
+        return _Container(names, items, functools.partial(_dataclass_like, value, names))
     if isinstance(value, list | tuple):
-        items = [map_tensors(function, item) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return value
+        return _Container(range(len(value)), value, type(value))
+    return None
+
+
+def _registered_keys(value: object, count: int) -> Sequence[int | str]:
+    try:
+        paths, _ = pytree.tree_flatten_with_path(value, is_leaf=lambda each: each is not value)
+    except ValueError:  # The type was registered without names for its items.
+        return range(count)
+    keys = [path[0] for path, _ in paths]
+    return [
+        key.idx if isinstance(key, pytree.SequenceKey) else str(getattr(key, "name", getattr(key, "key", key)))
+        for key in keys
+    ]
+
+
+def _mapping_like(mapping: Mapping[object, object], items: list[object]) -> object:
+    content = dict(zip(mapping, items, strict=True))
+    shared = {id(old): new for old, new in zip(mapping.values(), items, strict=True) if not isinstance(old, str | int)}
+    try:
+        twin = copy.deepcopy(mapping, shared)  # A shallow copy of a wrapped dict would write into the original.
+    except (TypeError, KeyError):
+        twin = None
+    if not isinstance(twin, MutableMapping):
+        return type(mapping)(content)  # type: ignore[call-arg]
+    for key, item in content.items():
+        twin[key] = item
+    return twin
+
+
+def _dataclass_like(instance: object, names: list[str], items: list[object]) -> object:
+    twin = copy.copy(instance)
+    for name, item in zip(names, items, strict=True):
+        object.__setattr__(twin, name, item)  # It may be frozen.
+    return twin
+
+
+def leaves_in(value: object, name: str) -> Iterator[tuple[str, object]]:
+    """Yield everything in ``value`` that is not a container, named by ``name`` and the keys that lead to it."""
+    container = _open(value)
+    if container is None:
+        yield name, value
+        return
+    for key, item in zip(container.keys, container.items, strict=True):
+        yield from leaves_in(item, f"{name or 'output'}_{key}" if name or isinstance(key, int) else key)
+
+
+def map_leaves(function: Callable[[object], object], value: object) -> Any:
+    """Return new containers of the same types, with ``function`` applied in the order of ``leaves_in``."""
+    container = _open(value)
+    if container is None:
+        return function(value)
+    return container.rebuild([map_leaves(function, item) for item in container.items])
+
+
+def tensors_in(value: object, name: str) -> Iterator[tuple[str, Tensor]]:
+    """Yield the tensors in ``value``, named by ``name`` and the keys that lead to them."""
+    return ((path, leaf) for path, leaf in leaves_in(value, name) if isinstance(leaf, Tensor))
+
+
+def map_tensors(function: Callable[[Tensor], object], value: object) -> Any:
+    """Return new containers of the same types, with ``function`` applied in the order of ``tensors_in``."""
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, value)
+
+
+def named_tensors(value: object, name: str = "") -> dict[str, Tensor]:
+    """Return ``tensors_in`` as a dict. Where two paths spell the same name, the later one gets an underscore."""
+    found: dict[str, Tensor] = {}
+    for path, tensor in tensors_in(value, name):
+        while path in found:
+            path += "_"
+        found[path] = tensor
+    return found
+
+
+def named_outputs(result: object) -> dict[str, Tensor]:
+    """Return a model's outputs under the names that they have in an export."""
+    return named_tensors(result, "output" if isinstance(result, Tensor) else "")
+
+
+def float_tensors(value: object) -> list[Tensor]:
+    """Return the float tensors in ``value`` that are not empty."""
+    return [tensor for _, tensor in tensors_in(value, "") if tensor.is_floating_point() and tensor.numel()]
