@@ -17,6 +17,7 @@ _QUANTIZER_KEYS = [
     *("additional_module_type", "additional_function_type", "additional_node_name", *_QUANTIZER_FLAGS),
 ]
 _BATCH_NORM_MODES = ("live", "frozen", "merged", "folded_batch")
+_NO_REASONS = ("", "true", "false", "yes", "no", "on", "off", "none", "0", "1")  # Flags that were written as text.
 _FUSE_KEYS = ("additional_fuser_method_mapping", "additional_fusion_pattern", "additional_qat_module_mapping")
 _KEYS = [
     *("extra_qconfig_dict", "extra_quantizer_dict", "extra_fuse_dict", "concrete_args", "leaf_module"),
@@ -148,8 +149,10 @@ def _qconfig(value: Any, where: str, keys: list[str]) -> dict[str, Any]:
         elif key.endswith(("observer", "fakequantize")):
             qconfig[key] = setting if setting is None else str(getattr(setting, "__name__", setting))
         elif key in ("exclude", "weight_only"):
-            if setting not in (True, False):
-                raise ConfigError(f"{key!r} in {where} must be True or False, not {setting!r}.")
+            is_reason = key == "exclude" and isinstance(setting, str) and setting.strip().lower() not in _NO_REASONS
+            if not is_reason and setting not in (True, False):
+                allowed = "True, False or a reason" if key == "exclude" else "True or False"
+                raise ConfigError(f"{key!r} in {where} must be {allowed}, not {setting!r}.")
         else:
             qconfig[key] = _mapping(setting, f"{key} in {where}")
     return qconfig

@@ -99,7 +99,7 @@ class _Inserter:
         bias = node.args[2] if op.kind is not Kind.MATMUL and len(node.args) > 2 else None
         with_bias = isinstance(bias, fx.Node) and bias in self.constants
         quantizer = build_quantizer(op.weight, op.axis, op.channels, for_weight=True)
-        weights = QuantizedWeights(quantizer, self.backend.bias_bit, op.axis or 0, op.weight_owner or "")
+        weights = QuantizedWeights(quantizer, self.backend.bias_bit, op.axis or 0, op.name)
         args = (node.args[index], bias if with_bias else None, self._source(node, op))
         with self.graph.inserting_before(node):
             both = self.graph.create_node("call_module", self._add(f"{node.name}_weights", weights), args)

@@ -8,7 +8,7 @@ from torch import Tensor, fx, nn
 
 from fxquant.custom_quantizer.inserter import equip_layer, insert
 from fxquant.custom_quantizer.plan import OpPlan, Plan, TensorPlan, Untraced
-from fxquant.custom_quantizer.planner import plan_region, reaching
+from fxquant.custom_quantizer.planner import check_selectors, plan_region, reaching
 from fxquant.custom_quantizer.rules import Rules, function_name
 from fxquant.custom_quantizer.sharing import input_channels
 from fxquant.custom_quantizer.sites import Sites
@@ -35,6 +35,7 @@ def quantize_capture(found: Capture, rules: Rules) -> Plan:
         resolve_in_place(region)
         operands = [each for node in region.nodes_of(*PRODUCTS, *ARITHMETIC) for each in region.operands(node)]
         constants |= constant_values(region, operands + [each for node in operands for each in node.all_input_nodes])
+    check_selectors(found.regions, rules)
     declined = fuse(found, constants, _wanted_layers(found, rules).__contains__, rules.backend.folds)
     edges = _edge_layers(found)
     device = device_of(found.model)

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from fxquant.config import QuantizerSettings
 from fxquant.custom_quantizer.plan import OpPlan, RegionPlan, TensorPlan
-from fxquant.custom_quantizer.rules import Rules, function_name
+from fxquant.custom_quantizer.rules import LayerSettings, Rules, function_name
 from fxquant.custom_quantizer.sharing import Demands, group_tensors
 from fxquant.graph.ops import ALIASING, PRODUCTS, Kind
 from fxquant.graph.region import Region
@@ -31,6 +31,17 @@ def operand_axis(kind: Kind, rank: int) -> int | None:
 def plan_region(region: Region, rules: Rules, constants: dict[fx.Node, Tensor], edges: set[str]) -> RegionPlan:
     """``constants`` holds the values of constant operands, and ``edges`` names the model's first and last layers."""
     return _Planner(region, rules, constants, edges).plan()
+
+
+def operation_name(region: Region, rules: Rules, node: fx.Node) -> str:
+    """Return the name under which the plan lists a node, and by which the config's ``layers`` selects it."""
+    return region.name(node) if node.op == "call_module" else rules.operation_name(region.name(node))
+
+
+def check_selectors(regions: Iterable[Region], rules: Rules) -> None:
+    """Raise if a selector of the config matches no module, and no functional operation of ``regions``."""
+    calls = ((region, node) for region in regions for node in region.nodes_of(*Kind) if node.op != "call_module")
+    rules.check_operations({operation_name(region, rules, node) for region, node in calls})
 
 
 def reaching(nodes: Iterable[fx.Node], sources: set[fx.Node], neighbours: Any) -> set[fx.Node]:
@@ -102,10 +113,16 @@ class _Planner:
         return function_name(node.target) if node.op in ("call_function", "call_method") else ""
 
     def _exclusion(self, node: fx.Node) -> str | None:
-        return self.rules.exclusion(self.region.owner(node), self._function(node), node.name)
+        return self.rules.exclusion(self._name(node), self._function(node), node.name, owner=self.region.owner(node))
+
+    def _name(self, node: fx.Node) -> str:
+        return operation_name(self.region, self.rules, node)
+
+    def _settings(self, node: fx.Node, edge: bool = False) -> LayerSettings:
+        return self.rules.settings(self._name(node), edge, owner=self.region.owner(node))
 
     def _weight_only(self, node: fx.Node) -> bool:
-        return self.rules.settings(self.region.owner(node)).weight_only
+        return self._settings(node).weight_only
 
     def _is_additional(self, node: fx.Node) -> bool:
         listed, owner = self.rules.listed, self.region.owner(node)
@@ -117,14 +134,14 @@ class _Planner:
         return (by_type or self._function(node) in listed("additional_function_type")) and not self._exclusion(node)
 
     def _demand(self, reader: fx.Node, operands: Iterable[fx.Node]) -> None:
-        settings = self.rules.settings(self.region.owner(reader), self.region.name(reader) in self.edges).activation
+        settings = self._settings(reader, self.region.name(reader) in self.edges).activation
         for operand in operands:
             # A write into a quantized copy would be lost.
             if not (operand in self.region.volatile and self.region.is_in_place(reader) and reader.args[0] is operand):
                 self.demands[operand][reader] = settings
 
     def _product(self, node: fx.Node) -> OpPlan:
-        kind, name, layer = self.kinds[node], self.region.name(node), self.region.called(node)
+        kind, name, layer = self.kinds[node], self._name(node), self.region.called(node)
         assert kind is not None
         operands = self.region.operands(node)
         weight = self.constants.get(operands[1]) if layer is None and len(operands) == 2 else None
@@ -136,14 +153,14 @@ class _Planner:
         owner = self.region.owner(node)
         if weight is not None and operands[1].op == "get_attr":
             owner = join(self.region.path, str(operands[1].target)).rpartition(".")[0]
-        reason = self._exclusion(node) or self.rules.exclusion(owner, node=node.name)
-        reason = self.rules.unsupported(kind, owner, shape, axis) or reason
+        reason = self._exclusion(node) or self.rules.exclusion(name, node=node.name, owner=owner)
+        reason = self.rules.unsupported(kind, name, shape, axis, owner=owner) or reason
         if layer is not None and not isinstance(layer, QuantizedLayer):
             reason = reason or "another call of the layer is excluded"
         if reason:
             return OpPlan(name, kind, node.name, reason=reason)
 
-        settings = self.rules.settings(owner, name in self.edges)
+        settings = self.rules.settings(name, self.region.name(node) in self.edges, owner=owner)
         if not settings.weight_only:
             for operand in operands if axis is None else operands[:1]:
                 self.demands[operand][node] = settings.activation
@@ -181,7 +198,7 @@ class _Planner:
         return True
 
     def _quantize_result(self, node: fx.Node) -> None:
-        settings = self.rules.settings(self.region.owner(node)).activation
+        settings = self._settings(node).activation
         readers = self.region.readers(node)
         if len(readers) == 1 and self.kinds[readers[0]] in _RECTIFIERS:
             node = readers[0]  # Rounding to a grid that starts at zero does the rectifier's work.

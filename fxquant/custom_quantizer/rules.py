@@ -1,7 +1,7 @@
 """Which settings apply to which layer: the backend's, then the config's, then each matching override in order."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
@@ -25,6 +25,29 @@ def function_name(function: Any) -> str:
     return op.kind.value if op else qualified_name(function)
 
 
+def runs_in_float(backend: Backend) -> bool:
+    """Return whether the runtime can compute an operation in float. TensorRT, which reads the tables, always can."""
+    return Kind.ADD not in backend.inputs or backend.table
+
+
+def highest_precision(backend: Backend, reason: str) -> dict[str, Any] | None:
+    """Return the entry of ``layers`` that computes an operation as exactly as the runtime can.
+
+    That is float, with ``reason`` in the plan, or else the widest integers. None means that nothing is wider than
+    the backend's default.
+    """
+    if runs_in_float(backend):
+        return {"exclude": reason}
+    roles = (("w", backend.weight, backend.weight_limits), ("a", backend.activation, backend.activation_limits))
+    wider = {f"{role}_qscheme": {"bit": most.max_bit} for role, own, most in roles if most.max_bit > own.scheme.bit}
+    return wider or None
+
+
+def _module_part(name: str) -> str:
+    """Return the module in whose untraced code a call stands. Any other name is returned whole."""
+    return name.partition("@")[0].rpartition(".")[0] if "@" in name else name
+
+
 @dataclass(frozen=True)
 class LayerSettings:
     """How to quantize a layer's weight and its input."""
@@ -45,7 +68,11 @@ class LayerSettings:
 
 
 class Rules:
-    """A config, bound to one model and one backend. It holds names only, so that it outlives both."""
+    """A config, bound to one model and one backend. It holds names only, so that it outlives both.
+
+    A selector that matches a module covers all that the module holds and calls. Any other selector in ``layers``
+    names functional operations, and covers nothing else.
+    """
 
     def __init__(self, model: nn.Module, backend: Backend, config: Config) -> None:
         if config.quantizer.get("academic_mode"):
@@ -56,10 +83,12 @@ class Rules:
             for path, module in model.named_modules(remove_duplicate=False)
         }
         self._resolved: dict[tuple[tuple[str, ...], bool], LayerSettings] = {}
+        self._operation_selectors = [
+            each for each in config.layers if not each.startswith("type:") and not self._selects_a_module(each)
+        ]
         for selector in (*config.layers, *self.listed("exclude_module_name"), *self.listed("exclude_module_type")):
-            if not any(self.selects(selector, path) for path in self._types):
-                known = set().union(*self._types.values()) if selector.startswith("type:") else self._types
-                raise ConfigError(f"{selector!r} matches no layer of the model. {suggest(selector, known)}")
+            if selector not in self._operation_selectors and not self._selects_a_module(selector):
+                raise self._no_match(selector)
         for selectors in ((), *((selector,) for selector in config.layers)):
             self._resolve(selectors, False)
 
@@ -75,12 +104,38 @@ class Rules:
             return selector in self._types.get(path, ())
         return path == selector or fnmatchcase(path, selector)
 
-    def _covers(self, selector: str, path: str) -> bool:
-        parts = path.split(".")
+    def _selects_a_module(self, selector: str) -> bool:
+        return any(self.selects(selector, path) for path in self._types)
+
+    def _no_match(self, selector: str, operations: Collection[str] = ()) -> ConfigError:
+        known = set().union(*self._types.values()) if selector.startswith("type:") else {*self._types, *operations}
+        return ConfigError(f"{selector!r} matches no layer or operation of the model. {suggest(selector, known)}")
+
+    def operation_name(self, name: str) -> str:
+        """Return the name of a graph's functional operation, told apart from a module that has the same one."""
+        return f"{name}()" if name in self._types else name
+
+    def check_operations(self, names: Collection[str]) -> None:
+        """Raise if a selector matches neither a module nor one of ``names``, the graphs' functional operations.
+
+        The calls of untraced code are unknown until the model runs, so only their module is checked.
+        """
+        for selector in self._operation_selectors:
+            untraced = "@" in selector and self._selects_a_module(_module_part(selector))
+            if not untraced and not any(self.selects(selector, name) for name in names):
+                raise self._no_match(selector, names)
+
+    def _covers(self, selector: str, name: str, owner: str | None) -> bool:
+        if selector in self._operation_selectors:
+            return name not in self._types and self.selects(selector, name)
+        parts = (_module_part(name) if owner is None else owner).split(".")
         return any(self.selects(selector, ".".join(parts[:end])) for end in range(len(parts) + 1))
 
-    def exclusion(self, path: str, function: str = "", node: str = "") -> str | None:
-        """Why the module at ``path``, or a function call or graph node inside it, stays in float."""
+    def exclusion(self, name: str, function: str = "", node: str = "", *, owner: str | None = None) -> str | None:
+        """Return why the module or functional operation ``name`` stays in float, or None if the config lets it be.
+
+        ``owner`` is the module whose rules an operation follows, by default the one that its name lies under.
+        """
         if node in self.listed("additional_node_name"):
             return None
         if node in self.listed("exclude_node_name"):
@@ -89,15 +144,18 @@ class Rules:
             return "excluded by exclude_function_type"
         verdict = None
         for selector in (*self.listed("exclude_module_name"), *self.listed("exclude_module_type")):
-            verdict = selector if self._covers(selector, path) else verdict
+            verdict = f"excluded by {selector!r}" if self._covers(selector, name, owner) else verdict
         for selector, override in self.config.layers.items():
-            if "exclude" in override and self._covers(selector, path):
-                verdict = selector if override["exclude"] else None
-        return None if verdict is None else f"excluded by {verdict!r}"
+            if "exclude" in override and self._covers(selector, name, owner):
+                reason = override["exclude"]
+                verdict = reason if isinstance(reason, str) else f"excluded by {selector!r}" if reason else None
+        return verdict
 
-    def unsupported(self, kind: Kind, owner: str, shape: Sequence[int] | None, axis: int | None) -> str | None:
+    def unsupported(
+        self, kind: Kind, name: str, shape: Sequence[int] | None, axis: int | None, *, owner: str | None = None
+    ) -> str | None:
         """Why a product stays in float. It has a weight of ``shape`` with output channels on ``axis``, or none."""
-        weighted, settings = shape is not None and axis is not None, self.settings(owner)
+        weighted, settings = shape is not None and axis is not None, self.settings(name, owner=owner)
         if not weighted and settings.weight_only:
             return "it has no weight"
         if shape is not None and axis is not None and not settings.weight_scales(shape, axis):
@@ -108,9 +166,12 @@ class Rules:
             return "excluded by exclude_attention"
         return None
 
-    def settings(self, path: str, edge: bool = False) -> LayerSettings:
-        """The settings for the module at ``path``. An ``edge`` layer is among the model's first or last."""
-        selectors = tuple(selector for selector in self.config.layers if self._covers(selector, path))
+    def settings(self, name: str, edge: bool = False, *, owner: str | None = None) -> LayerSettings:
+        """Return the settings for a module or functional operation, with ``owner`` as for ``exclusion``.
+
+        An ``edge`` layer is among the model's first or last.
+        """
+        selectors = tuple(selector for selector in self.config.layers if self._covers(selector, name, owner))
         return self._resolve(selectors, edge and self.backend.edge_bit is not None)
 
     def _resolve(self, selectors: tuple[str, ...], edge: bool) -> LayerSettings:
