@@ -1,8 +1,10 @@
 """Calling a model on a batch as users' data loaders give it."""
 
+import difflib
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any
+import re
+from collections.abc import Callable, Mapping, Sequence, Set
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,20 +24,33 @@ def to_device(value: Any, device: torch.device | None) -> Any:
     return {key: to_device(each, device) for key, each in value.items()} if type(value) is dict else value
 
 
-def arguments(forward: Callable[..., Any], batch: Any, labelled: bool = True) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The positional and keyword arguments of ``forward`` for one batch.
+class Labelled(NamedTuple):
+    """A batch that is known to be the model's one input and its label, whatever else ``forward`` could take."""
 
-    A dict gives keyword arguments if its keys name them, and is otherwise itself the argument. A tuple or list
-    gives positional arguments; if ``labelled``, what follows the required ones is taken for labels and dropped.
+    input: Any
+    label: Any
+
+
+def arguments(forward: Callable[..., Any], batch: Any, labelled: bool = True) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Return the positional and keyword arguments of ``forward`` for one batch.
+
+    A dict gives keyword arguments if its keys name them, and is otherwise itself the argument. A tuple or list gives
+    positional arguments. If ``labelled``, the items after the required ones are dropped where they can only be
+    targets, passed where they can only be inputs, and otherwise refused.
     """
     parameters = list(inspect.signature(forward).parameters.values())
     named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
     required = [each.name for each in named if each.default is each.empty]
+    if isinstance(batch, Labelled):
+        return (batch.input,), {}
     if isinstance(batch, Mapping):
         names = {each.name for each in named}
-        if not set(required) <= batch.keys() or (named and names.isdisjoint(batch)):
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
+        if not set(required) <= batch.keys() or (not takes_any and names.isdisjoint(batch)):
             return (batch,), {}
-        return (), {key: value for key, value in batch.items() if key in names or not named}
+        if not takes_any:
+            _refuse_misspelt(batch.keys() - names, names - batch.keys())
+        return (), {key: value for key, value in batch.items() if takes_any or key in names}
     if not isinstance(batch, tuple | list):
         return (batch,), {}
     if not labelled:
@@ -46,11 +61,55 @@ def arguments(forward: Callable[..., Any], batch: Any, labelled: bool = True) ->
         return arguments(forward, batch[0])
     if not named:  # forward(*inputs) takes them all, but for a trailing vector of class indices.
         return tuple(batch[:-1] if len(batch) > 1 and _is_label(batch[-1]) else batch), {}
+    slots = [each for each in parameters if each.kind not in (each.KEYWORD_ONLY, each.VAR_KEYWORD)]
     count = max(1, len(required))
-    # An optional input, such as a mask, is filled too, unless the item or the argument looks like a label.
-    while count < min(len(batch), len(named)) and _fills_optional(batch[count], named[count]):
+    while count < min(len(batch), len(slots)) and _is_input(batch, count, slots[count]):
         count += 1
     return tuple(batch[:count]), {}
+
+
+def _refuse_misspelt(dropped: Set[Any], unfilled: Set[str]) -> None:
+    """Raise if a key that ``forward`` does not take looks like an optional argument that it was not given."""
+    for key in sorted(each for each in dropped if isinstance(each, str) and not _names_target(each)):
+        for name in sorted(unfilled):
+            if name.endswith(f"_{key}") or key.endswith(f"_{name}") or difflib.get_close_matches(key, [name], 1, 0.85):
+                raise CalibrationError(
+                    f"The batch has the key {key!r}, which forward does not take, and lacks its argument {name!r}. "
+                    f"Rename the key if it is that input, or else leave it out."
+                )
+
+
+def _is_input(batch: Sequence[Any], index: int, parameter: inspect.Parameter) -> bool:
+    """Return whether an item of a tuple is for an optional parameter, and not a target. Raise if it could be either."""
+    item, name, default = batch[index], parameter.name.lower(), parameter.default
+    is_switch = isinstance(default, bool | str) or re.match(r"(output|return|use)_", name)
+    if _names_target(name) or (is_switch and not isinstance(item, bool | str)):
+        return False
+    if item is None or isinstance(item, bool) or (isinstance(item, str) and isinstance(default, str)):
+        return True
+    item, first = to_device(item, None), to_device(batch[0], None)
+    if _is_label(item) and ("mask" in name or parameter.kind is parameter.VAR_POSITIONAL):
+        return False
+    if _is_text(item):
+        return False
+    if not _is_label(item) and labels_of(batch) is not None:
+        return True  # The target comes after it.
+    is_padding = isinstance(item, Tensor) and isinstance(first, Tensor) and item.shape == first.shape[:2]
+    if "mask" in name and is_padding and bool(((item == 0) | (item == 1)).all()):
+        return True
+    raise CalibrationError(
+        f"Item {index} of the batch could be a target, or the input {parameter.name!r} of forward. If it is a target, "
+        "leave it out, as in (batch[0] for batch in batches). If it is an input, give each batch as a dict of "
+        "forward's arguments. Or pass forward=, a function that runs the model on one batch."
+    )
+
+
+def _names_target(name: str) -> bool:
+    return bool(re.fullmatch(r"(\w+_)?(label|target)s?", name.lower()))
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) or (isinstance(value, list | tuple) and all(isinstance(x, str) for x in value))
 
 
 def labels_of(batch: Any) -> Tensor | None:
@@ -65,11 +124,6 @@ def _same_kind(first: Any, second: Any) -> bool:
 
 def _is_label(value: Any) -> bool:
     return isinstance(value, Tensor) and not value.is_floating_point() and value.dim() <= 1
-
-
-def _fills_optional(value: Any, parameter: inspect.Parameter) -> bool:
-    is_target = any(word in parameter.name.lower() for word in ("label", "target"))
-    return parameter.default is None and isinstance(value, Tensor) and not _is_label(value) and not is_target
 
 
 def run_batch(model: nn.Module, batch: Any, labelled: bool = True) -> Any:

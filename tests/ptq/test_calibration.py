@@ -44,7 +44,7 @@ def test_a_tuple_fills_optional_inputs_and_drops_the_rest():
     for build, extra in ((Residual, ()), (models.OptionalArgument, (mask,))):
         model = lively(build())
         expected = fxquant.calibrate(fxquant.prepare_by_platform(model, "tensorrt"), [(X, *extra)], lambda m, b: m(*b))
-        assert torch.equal(scales(calibrated(model, batch=(X, mask))), scales(expected))
+        assert torch.equal(scales(calibrated(model, batch=(X, mask, torch.arange(4)))), scales(expected))
 
 
 def test_it_shows_progress_and_keeps_modes_and_statistics(capsys):
