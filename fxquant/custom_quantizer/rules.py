@@ -1,5 +1,6 @@
 """Which settings apply to which layer: the backend's, then the config's, then each matching override in order."""
 
+import copy
 import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -48,6 +49,14 @@ def _module_part(name: str) -> str:
     return name.partition("@")[0].rpartition(".")[0] if "@" in name else name
 
 
+def _types_in(module: nn.Module, path: str) -> dict[str, set[str]]:
+    """Return the type selectors that match each part of the module at ``path``."""
+    return {
+        name: {type_selector(cls) for cls in type(part).__mro__}
+        for name, part in module.named_modules(prefix=path, remove_duplicate=False)
+    }
+
+
 @dataclass(frozen=True)
 class LayerSettings:
     """How to quantize a layer's weight and its input."""
@@ -78,19 +87,26 @@ class Rules:
         if config.quantizer.get("academic_mode"):
             backend = replace(backend, folds=False)
         self.backend, self.config = backend, replace(config, passes=())
-        self._types = {
-            path: {type_selector(cls) for cls in type(module).__mro__}
-            for path, module in model.named_modules(remove_duplicate=False)
-        }
         self._resolved: dict[tuple[tuple[str, ...], bool], LayerSettings] = {}
-        self._operation_selectors = [
-            each for each in config.layers if not each.startswith("type:") and not self._selects_a_module(each)
-        ]
+        self._bind(_types_in(model, ""))
         for selector in (*config.layers, *self.listed("exclude_module_name"), *self.listed("exclude_module_type")):
             if selector not in self._operation_selectors and not self._selects_a_module(selector):
                 raise self._no_match(selector)
         for selectors in ((), *((selector,) for selector in config.layers)):
             self._resolve(selectors, False)
+
+    def _bind(self, types: dict[str, set[str]]) -> None:
+        self._types = types
+        self._operation_selectors = [
+            each for each in self.config.layers if not each.startswith("type:") and not self._selects_a_module(each)
+        ]
+
+    def including(self, path: str, module: nn.Module) -> "Rules":
+        """Return these rules for the model with ``module`` at ``path``, in place of whatever was there."""
+        kept = {each: types for each, types in self._types.items() if path and not f"{each}.".startswith(f"{path}.")}
+        rules = copy.copy(self)
+        rules._bind(kept | _types_in(module, path))
+        return rules
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Rules":
         return self  # It never changes.
