@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from fxquant.errors import ConfigError
-from fxquant.utils.metrics import Agreement
+from fxquant.utils.metrics import OutputErrors
 from fxquant.utils.trees import float_tensors
 
 
@@ -14,7 +14,7 @@ from fxquant.utils.trees import float_tensors
 class Comparison:
     """The first output counts as class scores if it is a matrix."""
 
-    outputs: Agreement = field(default_factory=Agreement)
+    outputs: OutputErrors = field(default_factory=OutputErrors)
     predictions: int = 0
     same: int = 0
     labelled: int = 0
@@ -22,8 +22,7 @@ class Comparison:
 
     def add(self, exact: Any, quantized: Any, labels: Tensor | None = None) -> None:
         pairs = list(zip(float_tensors(exact), float_tensors(quantized), strict=False))
-        for pair in pairs:
-            self.outputs.add(*pair)
+        self.outputs.add(exact, quantized)
         if pairs and pairs[0][0].dim() == 2 and pairs[0][0].shape == pairs[0][1].shape and pairs[0][0].shape[1] > 1:
             guesses, classes = [each.argmax(1).cpu() for each in pairs[0]], pairs[0][0].shape[1]
             self.predictions += len(guesses[0])
@@ -38,9 +37,11 @@ class Comparison:
                     n + int((each == labels.cpu()).sum()) for n, each in zip(self.right, guesses, strict=True)
                 ]
 
-    def figures(self) -> dict[str, float]:
-        """Signal to noise in dB; shares in per cent."""
-        found = {"snr_db": self.outputs.snr}
+    def figures(self) -> dict[str, Any]:
+        """Return the signal to noise in dB, of the worst output and of each, and the shares in per cent."""
+        found: dict[str, Any] = {"snr_db": self.outputs.snr, "snr_db_by_output": self.outputs.by_output}
+        if self.outputs.uncompared:
+            found["uncompared"] = dict(self.outputs.uncompared)
         if self.predictions:
             found["agreement"] = 100 * self.same / self.predictions
         if self.labelled:

@@ -12,11 +12,12 @@ from fxquant.ptq.calibration import Forward
 from fxquant.ptq.probes import intercepting_activations
 from fxquant.ptq.products import Product, watchable
 from fxquant.ptq.sample import Sample
-from fxquant.utils.metrics import Agreement, decibels
+from fxquant.utils.metrics import Agreement, OutputErrors, decibels
 from fxquant.utils.modules import evaluating, unwrap
 from fxquant.utils.progress import with_progress
+from fxquant.utils.snapshots import snapshot
 from fxquant.utils.tables import Tabular
-from fxquant.utils.trees import float_tensors
+from fxquant.utils.trees import named_outputs
 
 _BYTES = 20 << 20  # Of inputs: 32 photos.
 
@@ -37,13 +38,13 @@ class LayerErrors(Tabular):
     """The layers in the order in which they run."""
 
     layers: tuple[LayerError, ...]
-    output: Agreement
+    output: OutputErrors
 
     def worst(self, count: int = 5) -> list[LayerError]:
         return sorted(self.layers, key=lambda layer: -layer.effect)[:count]
 
     def heading(self) -> str:
-        return f"Output signal to noise: {self.output.snr:.1f} dB"
+        return f"Output signal to noise: {self.output}"
 
     def rows(self) -> list[tuple[str, ...]]:
         rows = [(x.name, f"{x.alone.snr:.1f}", f"{x.accumulated.snr:.1f}", f"{x.effect:.1%}") for x in self.layers]
@@ -59,7 +60,7 @@ def layer_errors(
     alone: dict[str, Agreement] = defaultdict(Agreement)
     accumulated: dict[str, Agreement] = defaultdict(Agreement)
     exact: dict[str, list[Tensor]] = defaultdict(list)
-    output = Agreement()
+    output = OutputErrors()
 
     def in_float(product: Product) -> Tensor:
         call, result = product.call, product.run()
@@ -78,10 +79,9 @@ def layer_errors(
         for chunk in with_progress(sample.first(_BYTES), "Comparing layers", progress):
             exact.clear()
             with intercepting_activations(model, lambda _, x: x), watch(in_float):
-                reference = chunk(model)
+                reference = snapshot(named_outputs(chunk(model)))
             with watch(quantized):
-                for pair in zip(float_tensors(reference), float_tensors(chunk(model)), strict=False):
-                    output.add(*pair)
+                output.add(reference, chunk(model))
     total = sum(cost.errors[None] for cost in costs.values()) or 1.0
     errors = {name: costs[name].errors[None] for name in alone}
     layers = (LayerError(name, alone[name], accumulated[name], e / total, decibels(e)) for name, e in errors.items())

@@ -12,6 +12,7 @@ from fxquant.nn.weights import Operands
 from fxquant.ptq.probes import LayerCall, intercepting_layers
 from fxquant.ptq.projection import project
 from fxquant.ptq.sample import Chunk
+from fxquant.utils.metrics import error_weights
 from fxquant.utils.progress import with_progress
 from fxquant.utils.trees import float_tensors
 
@@ -20,9 +21,8 @@ _PROBES, _ITERATIONS = 16, 8
 
 
 def _distance_from_float(outputs: Any) -> Tensor:
-    return torch.stack(
-        [(y - y.detach()).square().sum() / (2 * y.detach().square().sum()) for y in float_tensors(outputs)]
-    ).mean()
+    distances = [((y - y.detach()).nan_to_num(0) * error_weights(y)).square().sum() for y in float_tensors(outputs)]
+    return torch.stack(distances).mean() / 2
 
 
 def curvature(

@@ -21,6 +21,7 @@ from fxquant.analysis.work import multiply_adds
 from fxquant.errors import ConfigError, unknown
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.fake_quantize.kernels import fake_quantize
+from fxquant.nn import QuantizedLayer
 from fxquant.nn.weights import Operands
 from fxquant.observer import MSEObserver
 from fxquant.ptq.calibration import Forward
@@ -28,7 +29,7 @@ from fxquant.ptq.probes import LayerCall, intercepting_activations, require_quan
 from fxquant.ptq.products import Product, watchable
 from fxquant.ptq.projection import back_propagate
 from fxquant.ptq.sample import Sample
-from fxquant.utils.modules import evaluating, unwrap
+from fxquant.utils.modules import evaluating, plain_attributes, unwrap
 from fxquant.utils.progress import with_progress
 
 _METHODS = ("output", "hessian", "hessian_eigenvalue")
@@ -42,6 +43,7 @@ class LayerCost:
     errors: dict[int | None, float] = field(default_factory=lambda: defaultdict(float))
     weights: int = 0
     work: int = 0
+    learned: bool = False  # Whether the weights are parameters, and not a fixed matrix such as a filterbank.
 
 
 def sensitivity(
@@ -68,6 +70,8 @@ def sensitivity(
     rounded: dict[str, list[Operands]] = {}
     sources: set[FakeQuantize | None] = set()
     latest: list[str] = []
+    constants = (x for each in model.modules() for x in (*each.buffers(False), *plain_attributes(each).values()))
+    fixed = {_storage(each) for each in constants if isinstance(each, Tensor) and not each.is_sparse}
     generator, handle = torch.Generator().manual_seed(0), torch.zeros((), requires_grad=True)
 
     def price(product: Product, x: Tensor, gradient: Tensor) -> None:
@@ -99,6 +103,7 @@ def sensitivity(
             with torch.no_grad():
                 rounded[call.name] = [_operands(call, bit) for bit in bits]
             cost.weights += call.weight.numel()
+            cost.learned |= isinstance(call.holder, QuantizedLayer) or _storage(call.weight) not in fixed
             if method != "output":
                 weight = call.float_operands().weight
                 for bit, operands in zip(bits, rounded[call.name], strict=True):
@@ -124,6 +129,10 @@ def sensitivity(
     for cost in costs.values():
         cost.errors = {bit: cost.errors[bit] for bit in bits}
     return dict(costs)
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 def _squared_effect(change: Tensor, gradient: Tensor) -> float:

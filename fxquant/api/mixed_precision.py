@@ -14,7 +14,8 @@ from fxquant.custom_quantizer import Backend, BackendType, get_config
 from fxquant.errors import ConfigError
 from fxquant.prepare_by_platform import get_qconfig_by_platform, prepare_by_platform
 from fxquant.ptq.calibration import Forward, calibrate
-from fxquant.ptq.sample import Sample
+from fxquant.ptq.sample import Recorder
+from fxquant.utils.modules import copy_model, unwrap
 
 
 def choose_bits(
@@ -41,8 +42,9 @@ def choose_bits(
     for bit in bits:  # Raises if the backend cannot run a width.
         get_qconfig_by_platform(backend, {f"{role}_qscheme": {"bit": bit} for role in roles})
     prepared = prepare_by_platform(model, backend, config)
-    sample = Sample.of(prepared, batches, forward)
-    calibrate(prepared, sample.chunks, lambda each, chunk: chunk(each), progress=progress)
+    with Recorder(prepared, copy_model(unwrap(model), share_parameters=True).eval(), forward) as recorder:
+        calibrate(prepared, batches, recorder, progress=progress)
+    sample = recorder.sample.required()
     costs = sensitivity(prepared, sample, bits=bits, activations="a" in roles, method=method, progress=progress)
     budgets = {}
     if size_mib is not None:

@@ -1,23 +1,49 @@
-"""Post-training quantization in one call."""
+"""Post-training quantization in one call: a list of steps, each kept only if it wins on held-out examples."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from fxquant.analysis.sensitivity import sensitivity
-from fxquant.api.float_layers import fewest_float_layers
-from fxquant.api.mixed_precision import with_layers
+from fxquant.api.accuracy import announce
+from fxquant.api.float_layers import rank_layers, within_drop
+from fxquant.api.fragile import find_fragile_operations, protect
+from fxquant.api.ptq_job import Job, Step
 from fxquant.config import Config
 from fxquant.custom_quantizer import Backend, BackendType, get_plan
 from fxquant.custom_quantizer.rules import function_name
 from fxquant.errors import ConfigError
-from fxquant.prepare_by_platform import prepare_by_platform
-from fxquant.ptq import calibrate, equalize, round_weights, search_ranges
 from fxquant.ptq.calibration import Forward
-from fxquant.ptq.sample import Chunk, Sample, chunks
-from fxquant.utils.modules import copy_model, evaluating
+from fxquant.ptq.equalization import equalize
+from fxquant.ptq.ranges import fit_ranges
+from fxquant.ptq.rounding import fit_biases, fit_weights
+
+
+def _equalize(job: Job, model: nn.Module) -> None:
+    equalize(model)
+    job.calibrate(model)
+
+
+def _has_per_tensor_weights(model: nn.Module) -> bool:
+    return any(op.weight and not op.weight.scheme.per_channel for op in get_plan(model).ops)
+
+
+RANGE_STEPS = (
+    Step("equalization", _equalize, applies=_has_per_tensor_weights, needs_data=False),
+    Step("ranges and gains", lambda job, model: fit_ranges(model, job.fitting, progress=job.progress)),
+    Step(
+        "ranges",
+        lambda job, model: fit_ranges(model, job.fitting, rescale=False, progress=job.progress),
+        in_place_of="ranges and gains",
+    ),
+)
+WEIGHT_STEPS = (
+    Step("weights", lambda job, model: fit_weights(model, job.fitting, job.progress)),
+    Step("biases", lambda job, model: fit_biases(model, job.fitting, job.progress), in_place_of="weights"),
+)
+STEPS = RANGE_STEPS + WEIGHT_STEPS
 
 
 @torch.inference_mode(False)
@@ -31,54 +57,35 @@ def quantize(
     evaluate: Callable[[nn.Module], float] | None = None,
     max_drop: float | None = None,
     progress: bool = True,
+    sync: bool | None = None,
 ) -> nn.Module:
-    """A prepared, calibrated and fitted copy of the float ``model``, in eval mode, ready to export or to train.
+    """Return a prepared, calibrated and fitted copy of the float ``model``, in eval mode, ready to export or to train.
 
-    ``batches`` are as for ``calibrate``, need no labels and are read once. Products between two activations, as in
-    attention, stay in float unless ``config`` sets ``exclude_attention`` to False.
+    ``batches`` are as for ``calibrate``, need no labels and are read once. Each step after calibration is measured
+    against ``model`` on examples held out from it, and undone if it loses; ``get_accuracy`` returns the figures.
+    Products between two activations, as in attention, stay in float unless ``config`` sets ``exclude_attention`` to
+    False. So does an operation that does almost none of the work and causes most of the error.
 
     ``evaluate(model)`` returns a metric, higher being better. With it, as few layers as can be found are left in float
     so that the metric falls by ``max_drop`` at most; ``get_config`` of the result then says which.
+
+    Under torch.distributed, ranks that all call this pool their data and get the same model. With ``sync`` None, a
+    rank waits 15 seconds for the others and then works alone. True waits for them, and False works alone at once.
     """
     if (evaluate is None) != (max_drop is None):
         raise ConfigError("evaluate= and max_drop= go together: a metric, and by how much it may fall.")
-    config = with_ptq_defaults(config)
-    sample = Sample()
-
-    def with_ranges(float_layers: Iterable[str]) -> nn.Module:
-        own = with_layers(config, {name: {"exclude": True} for name in float_layers})
-        prepared = prepare_by_platform(model, backend, own).eval()
-        if any(op.weight and not op.weight.scheme.per_channel for op in get_plan(prepared).ops):
-            equalize(prepared)
-        data: Iterable[Chunk] = sample.chunks or sample.collect(chunks(prepared, batches, forward))
-        calibrate(prepared, data, lambda each, chunk: chunk(each), progress=progress, sync=False)
-        search_ranges(prepared, sample, progress=progress)
-        return prepared
-
-    def fitted(prepared: nn.Module) -> nn.Module:
-        round_weights(prepared, sample, progress=progress)
-        return prepared
-
-    first = with_ranges(())
-    if evaluate is None or max_drop is None:
-        return fitted(first)
-
-    def score(each: nn.Module) -> float:
-        with evaluating(each):
-            return float(evaluate(each))
-
-    costs = sensitivity(first, sample, progress=progress)
-    ranking = sorted(costs, key=lambda name: -costs[name].errors[None])
-    return fewest_float_layers(
-        ranking,
-        lambda names: fitted(with_ranges(names) if names else first),
-        score,
-        score(copy_model(model)) - max_drop,
-    )
+    job = Job(model, backend, with_ptq_defaults(config), progress, sync)
+    ranged = job.improve(job.read(batches, forward), RANGE_STEPS)
+    fragile, ranking = find_fragile_operations(job, ranged), [] if evaluate is None else rank_layers(job, ranged)
+    outcome = protect(job, job.improve(ranged, WEIGHT_STEPS), fragile, STEPS)
+    if evaluate is not None and max_drop is not None:
+        outcome = within_drop(job, outcome, ranking, STEPS, evaluate, max_drop)
+    announce(replace(outcome, warnings=(*job.caveats(), *outcome.warnings)), job.plain, progress)
+    return outcome.model
 
 
 def with_ptq_defaults(config: Mapping[str, Any] | None) -> dict[str, Any]:
-    """``config``, checked, with its classes by name."""
+    """Return ``config``, checked, with its classes by name and attention in float unless it says otherwise."""
     parsed = Config.parse(config, function_name)
     quantizer = {"exclude_attention": True, **parsed.quantizer}
     return parsed.as_dict() | {"extra_quantizer_dict": quantizer, "extra_passes": parsed.passes}

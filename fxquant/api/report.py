@@ -3,7 +3,7 @@
 import io
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +25,12 @@ from fxquant.deploy import verify
 from fxquant.errors import ConfigError, VerificationError
 from fxquant.ptq.calibration import as_batches
 from fxquant.ptq.probes import LayerCall, intercepting_layers, require_quantizing
-from fxquant.ptq.sample import Sample
+from fxquant.ptq.sample import Recorder, Sample
 from fxquant.utils.batches import labels_of, run_batch
 from fxquant.utils.files import staged
-from fxquant.utils.modules import evaluating, unwrap
+from fxquant.utils.modules import copy_model, evaluating, unwrap
 from fxquant.utils.progress import with_progress
+from fxquant.utils.snapshots import snapshot
 from fxquant.utils.trees import float_tensors
 
 _CPU_RUNTIMES = {"ONNXRuntime": "onnxruntime", "ONNX_QNN": "onnxruntime", "OPENVINO": "openvino"}
@@ -61,16 +62,16 @@ def report(
     comparison, notes = Comparison(), []
     first: list[Any] = []
 
-    def compared() -> Iterator[Any]:
+    reference = copy_model(unwrap(float_model), share_parameters=True)  # Its calls may write to its buffers.
+    with evaluating(reference), evaluating(model), Recorder(model, reference, None, Sample([], 40 << 20)) as recorder:
         for batch in with_progress(as_batches(batches), "Comparing with float", progress):
-            exact = run_batch(float_model, batch)
-            comparison.add(exact, deployed(batch) if deployed else run_batch(model, batch), labels_of(batch))
+            first[:] = first or [snapshot(batch)]
+            exact = snapshot(run_batch(reference, snapshot(batch)))
+            if deployed:
+                recorder.keep(batch)
+            comparison.add(exact, deployed(batch) if deployed else recorder(model, batch), labels_of(batch))
             figures["examples"] += sum(len(torch.atleast_1d(each)) for each in float_tensors(exact)[:1])
-            first[:] = first or [batch]
-            yield batch
-
-    with evaluating(float_model), evaluating(model):
-        sample = Sample.of(model, compared(), most_bytes=40 << 20)
+    sample = recorder.sample.required()
     figures |= comparison.figures() | _sizes(model, sample)
     figures["quantized_work"] = 100 * quantized_share(model, sample.chunks[0])
     if deployed:
@@ -115,7 +116,7 @@ def _sizes(model: nn.Module, sample: Sample) -> dict[str, float]:
 
 def _page(model: nn.Module, sample: Sample, errors: LayerErrors, verdict: Verdict, measured: str) -> str:
     plan, worst = get_plan(model), errors.worst(4)
-    schemes = {op.weight_owner or op.name: op for op in plan.ops if op.weight}
+    schemes = {op.name: op for op in plan.ops if op.weight}
     numbers = {layer.name: number for number, layer in enumerate(errors.layers, 1)}
     rows = []
     for name, alone, accumulated, share in errors.rows()[1:]:

@@ -7,6 +7,8 @@ from typing import Any
 
 from fxquant.utils.tables import Tabular
 
+_MOST_OUTPUTS = 4  # That get a card, from the worst up.
+
 
 @dataclass(frozen=True)
 class Card:
@@ -34,7 +36,11 @@ class Verdict(Tabular):
                 Card("Agreement with float", f"{f['agreement']:.1f} %", f"signal to noise {f['snr_db']:.1f} dB")
             )
         elif "snr_db" in f:
-            cards.append(Card("Signal to noise", f"{f['snr_db']:.1f} dB", "of the outputs, against float"))
+            cards.append(Card("Signal to noise", f"{f['snr_db']:.1f} dB", "of the worst output, against float"))
+        if len(levels := f.get("snr_db_by_output", {})) > 1:
+            worst = sorted(levels, key=levels.__getitem__)[:_MOST_OUTPUTS]
+            cards += [Card(f"Output {name}", f"{levels[name]:.1f} dB", "against float") for name in worst]
+        cards += [Card(f"Output {name}", "Not compared", why) for name, why in f.get("uncompared", {}).items()]
         kind = "weights" if "float_weights_mib" in f else "file"
         sizes = [f"{f[f'{side}_{kind}_mib']:.3g} MiB" for side in ("quantized", "float")]
         cards.append(Card(f"Size of the {kind}", sizes[0], f"{sizes[1]} in float"))

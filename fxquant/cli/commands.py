@@ -61,6 +61,7 @@ def quantize(options: Any) -> Result:
     commands = [f"Build the {route} route in that folder: {line}" for route, line in exported.commands.items()]
     text = [f"{verdict.heading()} that were not used for calibration", *str(verdict).split("\n")[1:], ""]
     data = {**verdict.figures, "calibration_examples": calibration.count, "files": files, "commands": exported.commands}
+    data["accuracy"] = fxquant.get_accuracy(quantized)
     return Result("\n".join([*text, *(f"Wrote {file}" for file in files), *commands]), data)
 
 

@@ -64,7 +64,7 @@ class TrackingFakeQuantize(FakeQuantize):
             y, *grid = _fit_and_round(dense_view(x, x, x.numel() // len(x)), scheme, self.scale, self.zero_point)
         y = y.as_strided(x.shape, x.stride())
         y = _Straight.apply(x, (y,)) if torch.is_grad_enabled() else y
-        return remakeable(y, x, scheme.grid(grid[0], grid[1], 0)) if x.is_leaf else y
+        return remakeable(y, x, scheme.grid(grid[0], grid[1], 0)) if x._base is None and x.is_leaf else y
 
     def _fit(self, x: Tensor) -> Grid:
         scale, zero_point = _spanning(x.detach(), self.scheme, self.axis, self.scale, self.zero_point)

@@ -18,6 +18,7 @@ from fxquant.utils.batches import run_batch
 from fxquant.utils.modules import evaluating, unwrap
 from fxquant.utils.progress import with_progress
 from fxquant.utils.ranges import check_finite, is_distributed, quantizers, synchronize
+from fxquant.utils.snapshots import snapshot
 from fxquant.utils.state import Switch, SwitchKeeper
 
 Forward = Callable[[nn.Module, Any], Any]
@@ -71,7 +72,7 @@ def calibrate(
                 quantizer.refresh()
         Switch(quantize="").apply(inner)
     if number >= 0:
-        find_training_sites(inner, lambda copy: (forward or run_batch)(copy, batch))
+        find_training_sites(inner, lambda copy: (forward or run_batch)(copy, snapshot(batch)))
     freeze_bypassed(inner)
     if together:
         share_first_step(inner)

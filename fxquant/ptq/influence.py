@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.nn.weights import Operands
+from fxquant.ptq.channels import Layouts
 from fxquant.ptq.probes import LayerCall, intercepting_activations, intercepting_layers
 from fxquant.ptq.products import FastProducts
 from fxquant.ptq.projection import back_propagate
@@ -39,6 +40,7 @@ class Influence:
     moments: Any = 0.0  # [3, rows]: the count, the sum and the sum of squares.
     extremes: list[Tensor] = field(default_factory=list)  # [2, rows] for each chunk.
     readers: dict[str, LayerCall] = field(default_factory=dict)
+    regular: bool = True  # Whether all calls had the same channels. If not, it keeps the range that it has.
 
     def rows(self, x: Tensor) -> Tensor:
         """``x`` as [values, rows]."""
@@ -47,7 +49,16 @@ class Influence:
             return x.reshape(-1, 1)
         return x.movedim(-1 - self.trailing, -1).reshape(-1, x.shape[-1 - self.trailing])
 
+    def fits(self, x: Tensor) -> bool:
+        """Return whether ``x`` has the channels that the tensors before it had."""
+        if self.trailing is None or self.low is None:
+            return self.regular
+        return self.regular and x.dim() > self.trailing and x.shape[-1 - self.trailing] == len(self.low)
+
     def cover(self, x: Tensor) -> None:
+        if not self.fits(x):
+            self.regular = False
+            return
         rows = self.rows(x)
         low, high = rows.amin(0), rows.amax(0)
         self.extremes.append(torch.stack([low, high]))
@@ -55,6 +66,8 @@ class Influence:
         self.high = high if self.high is None else torch.maximum(self.high, high)
 
     def weigh(self, x: Tensor, gradient: Tensor) -> None:
+        if self.low is None or not self.fits(x):
+            return
         rows, weights = self.rows(x), self.rows(gradient).square()
         count = rows.shape[1]
         bins = max(64, 4096 // count)
@@ -140,11 +153,15 @@ def measure_influence(
         found[quantizer].cover(quantizer.unsaturated(x))
         return x
 
+    with evaluating(model), intercepting_activations(model, note_shape):
+        layouts = Layouts(model, sample.chunks[0])
+    for name, call in layouts.calls.items():
+        if call.source is not None:
+            found[call.source].readers[name] = call
     with evaluating(model), intercepting_layers(model, note_reader), FastProducts():
-        with intercepting_activations(model, note_shape):
-            sample.chunks[0](model)
         for quantizer, seen in shapes.items():
-            found[quantizer].trailing = _trailing_axes(quantizer, found[quantizer], seen, quantizer in in_streams)
+            each = found[quantizer]
+            each.trailing = _trailing_axes(quantizer, each, seen, quantizer in in_streams, layouts)
         with intercepting_activations(model, cover):
             for chunk in with_progress(sample.chunks, "Finding channel ranges", progress):
                 chunk(model)
@@ -159,14 +176,19 @@ def measure_influence(
 
 
 def _trailing_axes(
-    quantizer: FakeQuantize, influence: Influence, shapes: set[tuple[int, ...]], in_stream: bool
+    quantizer: FakeQuantize, influence: Influence, shapes: set[tuple[int, ...]], in_stream: bool, layouts: Layouts
 ) -> int | None:
+    """Return how many axes follow the channels of a tensor that can be rescaled, if the layers around it agree."""
     if quantizer.rescaling == "weights":
         options = {call.weight.dim() - 2 for call in influence.readers.values()}
+    elif in_stream or (quantizer.rescaling and all(map(layouts.is_feature_map, shapes))):
+        options = {len(shape) - 2 for shape in shapes}
     else:
-        options = {len(shape) - 2 for shape in shapes if in_stream or (quantizer.rescaling and len(shape) > 3)}
-    trailing = options.pop() if len(options) == 1 else None
-    return trailing if trailing is not None and len({shape[-1 - trailing] for shape in shapes}) == 1 else None
+        return None
+    if len(options) != 1 or not 0 <= (trailing := options.pop()) < min(map(len, shapes)):
+        return None
+    widths = {shape[-1 - trailing] for shape in shapes} | {layouts.input_channels.get(x) for x in influence.readers}
+    return trailing if len(widths) == 1 else None
 
 
 def _back_propagate(

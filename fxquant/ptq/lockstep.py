@@ -3,12 +3,17 @@
 A method that fits one layer after another needs, at each layer, its inputs on all the data, with the earlier
 layers already fitted. Each pass runs in a thread that sleeps in ``pause``, so every layer is computed once per
 example whatever the model's code looks like. Only one thread runs at a time.
+
+Passes that share state, or wait for each other's lock, cannot overlap. They run from the start for each layer instead,
+one after another, which gives the same result more slowly.
 """
 
+import contextlib
 import ctypes
 import functools
 import platform
 import threading
+import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -17,6 +22,18 @@ import torch
 
 class _Cancelled(BaseException):
     pass
+
+
+class _BlockedError(Exception):
+    """A pass waits for something that a paused one holds."""
+
+
+class _Replay(threading.local):
+    stops: list[tuple[Hashable, Any]] | None = None  # Set while this thread runs a pass only up to its first pause.
+
+
+_replay = _Replay()
+_IDLE_SECONDS = 1.0  # A pass that has used no processor time for so long is blocked.
 
 
 class _Pass(threading.Thread):
@@ -48,13 +65,26 @@ class _Pass(threading.Thread):
 
     def advance(self) -> None:
         self.go.release()
-        self.stopped.acquire()
+        used = None
+        while not self.stopped.acquire(timeout=_IDLE_SECONDS):
+            earlier, used = used, self.processor_time()
+            if earlier is not None and used - earlier < 1e-3:
+                raise _BlockedError
         if self.error is not None:
             raise self.error
+
+    def processor_time(self) -> float:
+        try:
+            return time.clock_gettime(time.pthread_getcpuclockid(self.ident or 0))
+        except (AttributeError, OSError):  # Only some systems have a clock for each thread.
+            return time.process_time()
 
 
 def pause(key: Hashable, payload: Any) -> None:
     """Stop the calling pass until the caller of ``lockstep`` has dealt with ``key``."""
+    if _replay.stops is not None:
+        _replay.stops.append((key, payload))
+        raise _Cancelled
     current = threading.current_thread()
     assert isinstance(current, _Pass)
     current.key, current.payload = key, payload
@@ -63,29 +93,59 @@ def pause(key: Hashable, payload: Any) -> None:
     current.payload = None
 
 
-def lockstep(jobs: Sequence[Callable[[], Any]]) -> Iterator[tuple[Any, dict[int, Any]]]:
-    """Yield each key at which passes have paused, with their payloads by the number of the job."""
-    passes = [_Pass(job) for job in jobs]
+def lockstep(jobs: Sequence[Callable[[], Any]], interleave: bool = True) -> Iterator[tuple[Any, dict[int, Any]]]:
+    """Yield each key at which passes have paused, with their payloads by the number of the job.
+
+    The jobs must not pause at a key again once it has been yielded.
+    """
+    if interleave:
+        with contextlib.suppress(_BlockedError):
+            yield from interleaved(jobs)
+            return
+    while stops := {number: stop for number, job in enumerate(jobs) for stop in _first_stop(job)}:
+        key = next(iter(stops.values()))[0]
+        payloads = {number: payload for number, (own, payload) in stops.items() if own == key}
+        del stops
+        yield key, payloads
+        payloads.clear()
+
+
+def _first_stop(job: Callable[[], Any]) -> list[tuple[Hashable, Any]]:
+    """Run ``job`` up to its first pause, and return that pause's key and payload, if there is one."""
+    stops = _replay.stops = list[tuple[Hashable, Any]]()
+    try:
+        with contextlib.suppress(_Cancelled), torch.no_grad():
+            job()
+    finally:
+        _replay.stops = None
+    return stops[:1]
+
+
+def interleaved(jobs: Sequence[Callable[[], Any]]) -> Iterator[tuple[Any, dict[int, Any]]]:
+    """Do what ``lockstep`` does, with a thread for each job. It raises if the threads block each other."""
+    passes, running = [_Pass(job) for job in jobs], None
     try:
         _return_free_memory()
-        for each in passes:
-            each.start()
-            each.advance()
+        for running in passes:
+            running.start()
+            running.advance()
         while waiting := [each for each in passes if not each.finished]:
             key = waiting[0].key
             here = {number: each for number, each in enumerate(passes) if not each.finished and each.key == key}
             payloads = {number: each.payload for number, each in here.items()}
             yield key, payloads
             payloads.clear()
-            for each in here.values():
-                each.advance()
+            for running in here.values():
+                running.advance()
             _return_free_memory()
     finally:
         for each in passes:
             each.cancelled = True
             each.go.release()
-            if each.ident is not None:
+            if each.ident is not None and each is not running:
                 each.join()
+        if running is not None and running.ident is not None:
+            running.join()  # Last, since it may be waiting for a lock that another has only now let go.
 
 
 def _return_free_memory() -> None:

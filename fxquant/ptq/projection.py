@@ -5,16 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxquant.utils.metrics import error_weights
 from fxquant.utils.trees import float_tensors
 
 
 def project(outputs: Any, generator: torch.Generator) -> Tensor:
-    """The outputs times random signs, summed. Each output counts alike, whatever its size and unit."""
+    """Return the sum of the outputs times random signs. All outputs count alike, as do an output's channel groups."""
     terms = []
     for y in float_tensors(outputs):
         if y.requires_grad:
-            signs = torch.randint(2, y.shape, generator=generator).to(y) * 2 - 1
-            terms.append((y * signs).sum() / y.detach().norm().clamp(min=1e-20))
+            signs = torch.randint(2, y.shape, generator=generator).to(y.device) * 2 - 1
+            terms.append((y * (signs * error_weights(y))).sum())
     return torch.stack(terms).sum() / len(terms) ** 0.5 if terms else torch.zeros(())
 
 

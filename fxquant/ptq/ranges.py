@@ -8,6 +8,7 @@ Whole streams are rescaled first, and then single tensors.
 import statistics
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from fxquant.ptq.probes import LayerCall, intercepting_layers, require_quantizin
 from fxquant.ptq.sample import Sample
 from fxquant.ptq.streams import Stream, find_streams
 from fxquant.ptq.table_ranges import update_table_ranges
+from fxquant.ptq.validation import apply_if_better
 from fxquant.utils.modules import evaluating, unwrap
 
 Influences = dict[FakeQuantize, Influence]
@@ -41,10 +43,21 @@ def search_ranges(
     *,
     rescale: bool = True,
     progress: bool = True,
-) -> None:
-    """Set the activation ranges of a calibrated model, and with ``rescale`` the gains of its channels, in place."""
-    backend, model = record_of(model).rules.backend, require_quantizing(unwrap(model))
-    sample, streams = Sample.of(model, batches, forward), list(find_streams(model))
+) -> bool:
+    """Set the activation ranges of a calibrated model, and with ``rescale`` the gains of its channels, in place.
+
+    The result is measured on examples held out from ``batches``. If it loses, ranges without gains are tried, and then
+    the model is left as it was. Returns whether it changed.
+    """
+    record_of(model)
+    model, choices = require_quantizing(unwrap(model)), (True, False) if rescale else (False,)
+    steps = (partial(fit_ranges, model, rescale=each, progress=progress) for each in choices)
+    return apply_if_better(model, batches, forward, *steps)
+
+
+def fit_ranges(model: nn.Module, sample: Sample, *, rescale: bool = True, progress: bool = True) -> None:
+    """Set the ranges and gains that give the least estimated output error on ``sample``."""
+    backend, streams = record_of(model).rules.backend, list(find_streams(model))
     influences = measure_influence(model, sample, {q for each in streams for q in each.quantizers}, progress)
     influences = {
         q: each

@@ -20,7 +20,7 @@ from fxquant.ptq.probes import in_float, intercepting_activations, overriding
 from fxquant.ptq.products import Product, watchable
 from fxquant.ptq.projection import back_propagate
 from fxquant.ptq.recipe import Recipe
-from fxquant.ptq.rounding import fit_layers, survey
+from fxquant.ptq.rounding import can_interleave, fit_layers, survey
 from fxquant.ptq.sample import Chunk, Sample
 from fxquant.utils.modules import evaluating
 from fxquant.utils.progress import with_progress
@@ -50,7 +50,8 @@ def reconstruct(
         pending = set(filter(wanted, products))
         # At a stop there are two models' inputs, the targets, and tensors that skip the block.
         chunks = sample.first(recipe.memory_mib * 2**20 / (4 * bytes_per_input_byte))[: most_pairs()]
-        importance = _importance(reference, sample, recipe)
+        importance, interleave = _importance(reference, sample, recipe), can_interleave(model, chunks)
+        stack.enter_context(chunks[0].installed(model))  # Passes that overlap would each put back another's state.
 
         def stop(block: Block, run: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
             if not pending.isdisjoint(block.layers):
@@ -72,7 +73,7 @@ def reconstruct(
                 chunk(which)
 
         total = len(pending - in_blocks) + sum(not pending.isdisjoint(block.layers) for block in blocks)
-        stops = lockstep([partial(run, chunk, each) for chunk in chunks for each in (model, reference)])
+        stops = lockstep([partial(run, chunk, each) for chunk in chunks for each in (model, reference)], interleave)
         for names, found in with_progress(stops, "Reconstructing", progress, total):
             examples = []
             with in_float(reference):
@@ -84,7 +85,7 @@ def reconstruct(
                 size = sum(each.nbytes for each in (*float_tensors(examples[0].inputs), *examples[0].targets))
                 some = in_pairs(found)[: max(2, int(recipe.memory_mib * 2**20 / (16 * size)))]
                 runs = [[partial(each.run, *each.inputs) for each in pair] for pair in some]
-                fit_layers(model, reference, runs, free, Steps(on_grid=False))
+                fit_layers(model, reference, runs, free, Steps(on_grid=False), interleave=interleave)
                 del some, runs
                 descend(model, examples, free, importance.get(names, {}), recipe)
                 done(names)

@@ -1,5 +1,6 @@
 """Fits the layers of a model one after another, each to the input that the ones before it now give."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -11,42 +12,103 @@ from torch import Tensor, nn
 from fxquant.graph.ops import Kind
 from fxquant.ptq.calibration import Forward
 from fxquant.ptq.fitting import LayerFit, Steps
-from fxquant.ptq.lockstep import in_pairs, lockstep, most_pairs, pause
+from fxquant.ptq.lockstep import in_pairs, interleaved, lockstep, most_pairs, pause
 from fxquant.ptq.probes import intercepting_activations, require_quantizing
 from fxquant.ptq.products import Product, watchable
-from fxquant.ptq.sample import Sample
+from fxquant.ptq.sample import Chunk, Sample
+from fxquant.ptq.validation import apply_if_better
+from fxquant.utils.metrics import OutputErrors
 from fxquant.utils.modules import copy_model, evaluating, unwrap
 from fxquant.utils.progress import with_progress
+from fxquant.utils.snapshots import snapshot
+from fxquant.utils.trees import float_tensors
 
 _MEMORY = 1_500 << 20  # For the activations of all passes together.
+_SAME_DB = 70  # The passes differ only where a kernel is not deterministic.
 
 
 def round_weights(
     model: nn.Module, batches: Iterable[Any] | Sample, forward: Forward | None = None, *, progress: bool = True
-) -> None:
-    """Replace the weights of a calibrated model by fitted ones on their grids, and correct its biases, in place."""
-    _fit_model(model, Sample.of(model, batches, forward), Steps(), progress)
+) -> bool:
+    """Replace the weights of a calibrated model by fitted ones on their grids, and correct its biases, in place.
+
+    The change is undone if it loses on examples held out from ``batches``. Returns whether it was kept.
+    """
+    model = require_quantizing(unwrap(model))
+    return apply_if_better(model, batches, forward, partial(fit_weights, model, progress=progress))
 
 
 def correct_bias(
     model: nn.Module, batches: Iterable[Any] | Sample, forward: Forward | None = None, *, progress: bool = True
-) -> None:
-    """Shift the biases of a calibrated model so that each layer's mean output is the float layer's, in place."""
-    _fit_model(model, Sample.of(model, batches, forward), Steps(weights=False), progress)
+) -> bool:
+    """Shift the biases of a calibrated model so that each layer's mean output is the float layer's, in place.
+
+    The change is undone if it loses on examples held out from ``batches``. Returns whether it was kept.
+    """
+    model = require_quantizing(unwrap(model))
+    return apply_if_better(model, batches, forward, partial(fit_biases, model, progress=progress))
+
+
+def fit_weights(model: nn.Module, sample: Sample, progress: bool) -> None:
+    """Fit all weights and biases to ``sample``."""
+    _fit_model(model, sample, Steps(), progress)
+
+
+def fit_biases(model: nn.Module, sample: Sample, progress: bool) -> None:
+    """Fit all biases to ``sample``."""
+    _fit_model(model, sample, Steps(weights=False), progress)
 
 
 def _fit_model(model: nn.Module, sample: Sample, steps: Steps, progress: bool) -> None:
-    model = require_quantizing(unwrap(model))
     reference = copy_model(model)
     with evaluating(model), evaluating(reference):
         products, bytes_per_input_byte = survey(model, sample)
         chunks = sample.first(_MEMORY / (5 * bytes_per_input_byte))[: most_pairs()]
         runs = [(partial(chunk, model), partial(chunk, reference)) for chunk in chunks]
-        fit_layers(model, reference, runs, products, steps, progress)
+        interleave = can_interleave(model, chunks)
+        with chunks[0].installed(model):  # Passes that overlap would each put back another's state.
+            fit_layers(model, reference, runs, products, steps, progress, interleave)
+
+
+def can_interleave(model: nn.Module, chunks: list[Chunk]) -> bool:
+    """Return whether two passes that take turns, layer by layer, give what they give one after the other.
+
+    They do not if the model keeps a tensor on ``self``, writes a cache, draws random numbers or holds a lock.
+    """
+    pair = [chunks[0], next((each for each in chunks if each.bytes != chunks[0].bytes), chunks[-1])]
+    errors, outputs = OutputErrors(), {}
+
+    def run(index: int, pausing: bool) -> None:
+        turns = itertools.count()
+
+        def take_turn(product: Product) -> Tensor:
+            if pausing:
+                pause(next(turns), None)
+            return product.run()
+
+        with watch(take_turn):
+            outputs[index, pausing] = snapshot(float_tensors(pair[index](model)))
+
+    with chunks[0].installed(model), watchable(model) as watch, intercepting_activations(model, lambda _, x: x):
+        try:
+            for _ in interleaved([partial(run, index, True) for index in range(2)]):
+                pass
+        except Exception:  # If it is the model's own fault, it comes again when the passes run alone.
+            return False
+        for index in range(2):
+            run(index, False)
+            errors.add(outputs[index, False], outputs[index, True])
+    return not errors.uncompared and errors.snr > _SAME_DB
 
 
 def fit_layers(
-    model: nn.Module, reference: nn.Module, runs: list[Any], names: set[str], steps: Steps, progress: bool = False
+    model: nn.Module,
+    reference: nn.Module,
+    runs: list[Any],
+    names: set[str],
+    steps: Steps,
+    progress: bool = False,
+    interleave: bool = True,
 ) -> None:
     """Fit the layers in ``names``. ``runs`` holds pairs of calls of the two models, or of a part of them."""
     pending, generator = set(names), torch.Generator().manual_seed(0)
@@ -61,7 +123,8 @@ def fit_layers(
             run()
 
     with watchable(model) as ours, watchable(reference) as theirs, intercepting_activations(reference, lambda _, x: x):
-        stops = lockstep([partial(watched, run, not index) for pair in runs for index, run in enumerate(pair)])
+        jobs = [partial(watched, run, not index) for pair in runs for index, run in enumerate(pair)]
+        stops = lockstep(jobs, interleave)
         for name, paused in with_progress(stops, "Fitting weights", progress, len(pending)):
             pairs = [pair for pair in in_pairs(paused) if pair[0].input.shape == pair[1].input.shape]
             if name in pending and any(pair[0].input.numel() for pair in pairs):

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from fxquant.graph.ops import Kind
 from fxquant.graph.traced import regions_of
 from fxquant.observer import RangeObserver
-from fxquant.ptq.probes import in_float, overriding
+from fxquant.ptq.channels import Layouts
+from fxquant.ptq.probes import in_float, intercepting_activations, overriding
 from fxquant.ptq.sample import Sample
 from fxquant.utils.progress import with_progress
 
@@ -34,14 +35,20 @@ def update_table_ranges(model: nn.Module, stale: list[RangeObserver], sample: Sa
 
     def note(observer: RangeObserver, x: Tensor, done: None = None) -> Tensor:
         if isinstance(x, Tensor) and x.is_floating_point() and x.numel():
-            axes = [axis for axis in range(x.dim()) if axis != 1 or x.dim() < 4 or observer not in exposed]
+            if not peaks[observer] and not layouts.is_feature_map(x.shape):
+                exposed.discard(observer)
+            axes = [axis for axis in range(x.dim()) if axis != 1 or observer not in exposed]
             peaks[observer].append(torch.maximum(-x.amin(axes, True), x.amax(axes, True)).float())
         return x
 
+    if not peaks:
+        return
+    with intercepting_activations(model, lambda _, x: x):
+        layouts = Layouts(model, sample.chunks[0])
     with in_float(model), ExitStack() as stack:
         for observer in peaks:
             stack.enter_context(overriding(observer, "forward", functools.partial(note, observer)))
-        for chunk in with_progress(sample.chunks, "Updating table ranges", progress) if peaks else ():
+        for chunk in with_progress(sample.chunks, "Updating table ranges", progress):
             chunk(model)
     for observer, seen in peaks.items():
         if len({each.shape for each in seen}) == 1:

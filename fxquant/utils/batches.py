@@ -127,7 +127,13 @@ def _is_label(value: Any) -> bool:
 
 
 def run_batch(model: nn.Module, batch: Any, labelled: bool = True) -> Any:
-    args, kwargs = to_device(arguments(unwrap(model).forward, batch, labelled), device_of(model))
+    """Call ``model`` on a batch as a data loader gives it, and return its outputs."""
+    return run_arguments(model, *arguments(unwrap(model).forward, batch, labelled))
+
+
+def run_arguments(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call ``model`` with the arguments moved to its device, and return its outputs."""
+    args, kwargs = to_device((args, kwargs), device_of(model))
     if args and isinstance(args[0], Tensor) and not args[0].numel():
         raise CalibrationError(f"A batch is empty: its input has the shape {list(args[0].shape)}. Leave it out.")
     return model(*args, **kwargs)

@@ -1,0 +1,61 @@
+"""What ``quantize`` reached: as it says it, and as the model keeps it."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import nn
+
+from fxquant.custom_quantizer.record import record_of
+from fxquant.utils.logger import logger
+from fxquant.utils.metrics import OutputErrors
+
+_MOST_DB = 200.0  # JSON has no infinity.
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A quantized model, its errors on the held-out examples, and how it came about."""
+
+    model: nn.Module
+    errors: OutputErrors
+    steps: Mapping[str, bool] = field(default_factory=dict)  # Whether each step that was tried was kept.
+    settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # What was added to the config's layers.
+    warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+def get_accuracy(model: nn.Module) -> dict[str, Any] | None:
+    """Return what ``quantize`` measured, in plain values, or None for a model that it did not make.
+
+    "snr_db" and "plain_snr_db" give each output's signal to noise against the float model, for the result and for
+    plain calibration. "steps" says of each step tried whether it was kept, "uncompared" names the outputs that could
+    not be measured, and "notes" holds what else was said. Later training does not update the figures.
+    """
+    accuracy = record_of(model).accuracy
+    return None if accuracy is None else copy.deepcopy(dict(accuracy))
+
+
+def announce(outcome: Outcome, plain: OutputErrors, progress: bool) -> None:
+    """Keep the figures with the model, and log them if ``progress`` is on. Warnings are logged in any case."""
+    accuracy = {
+        "snr_db": _plain_values(outcome.errors),
+        "plain_snr_db": _plain_values(plain),
+        "steps": dict(outcome.steps),
+        "uncompared": dict(outcome.errors.uncompared),
+        "notes": [*outcome.notes, *outcome.warnings],
+    }
+    replace(record_of(outcome.model), accuracy=accuracy).attach_to(outcome.model)
+    if progress:
+        undone = ", ".join(name for name, kept in outcome.steps.items() if not kept)
+        undone = undone and f" Undone for losing accuracy: {undone}."
+        logger.info("Signal to noise against float: %s. Plain calibration: %s.%s", outcome.errors, plain, undone)
+        for note in outcome.notes:
+            logger.info("%s", note)
+    for warning in outcome.warnings:
+        logger.warning("%s", warning)
+
+
+def _plain_values(errors: OutputErrors) -> dict[str, float]:
+    return {name: round(max(-_MOST_DB, min(level, _MOST_DB)), 2) for name, level in errors.by_output.items()}

@@ -1,0 +1,165 @@
+"""Finds the operations that do almost none of the work and cause most of the error, and keeps them exact.
+
+A mel filterbank before a logarithm is one: its input spans more decades than any 8-bit grid. A first-order estimate
+misses most of such an error, so it only names suspects. Each is then measured, by switching its rounding off.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+
+from torch import nn
+
+from fxquant.analysis.sensitivity import LayerCost, sensitivity
+from fxquant.api.accuracy import Outcome
+from fxquant.api.ptq_job import Job, Step
+from fxquant.custom_quantizer.planner import operation_name
+from fxquant.custom_quantizer.record import record_of
+from fxquant.custom_quantizer.rules import highest_precision
+from fxquant.custom_quantizer.sites import Site
+from fxquant.fake_quantize import FakeQuantize
+from fxquant.graph.ops import Kind
+from fxquant.graph.traced import regions_of
+from fxquant.nn.weights import Operands
+from fxquant.ptq.probes import LayerCall, intercepting_layers, overriding
+from fxquant.ptq.sample import Sample
+from fxquant.ptq.validation import improves, mean_error
+
+_GOOD_DB = 30  # A model that reaches this needs no operation in float.
+_LITTLE_WORK = 0.02  # The share of the multiply-adds.
+_MOST_LAYERS, _TRIAL_CHUNKS = 4, 2  # How many layers to try, and on how much data.
+_LEAST_GAIN, _LEAST_OWN_GAIN = 4, 2  # The factors by which the error must fall: for all suspects, and for each.
+_FRAGILE = "it causes most of the error and does almost none of the work"
+_FRAGILE_FIXED = "it causes most of the error and has no learned weights"
+
+
+@dataclass(frozen=True)
+class _Suspect:
+    """The weights of ``layer`` and some activation quantizers, which round nothing once ``operations`` are in float."""
+
+    operations: frozenset[str]
+    quantizers: frozenset[FakeQuantize]
+    layer: str | None = None
+
+
+def find_fragile_operations(job: Job, ranged: Outcome) -> dict[str, str]:
+    """Return the fewest cheap operations without whose rounding most of the error is gone, each with the reason.
+
+    The model of ``ranged`` must still have its float weights.
+    """
+    return job.ranks.first(_search(job, ranged.model)) if ranged.errors.snr < _GOOD_DB else {}
+
+
+def protect(job: Job, outcome: Outcome, fragile: Mapping[str, str], steps: Sequence[Step]) -> Outcome:
+    """Return ``outcome``, or a far better one from ``steps`` with ``fragile`` as exact as the backend allows."""
+    if not fragile or outcome.errors.snr >= _GOOD_DB:
+        return outcome
+    names = ", ".join(map(repr, fragile))
+    settings = {name: highest_precision(job.backend, reason) or {} for name, reason in fragile.items()}
+    if not all(settings.values()):
+        warning = (
+            f"Most of the error comes from {names}, and {job.backend.name} has neither float nor a wider type. "
+            "If you can, compute that part outside the quantized model."
+        )
+        return replace(outcome, warnings=(warning,))
+    better = job.build(settings, steps)
+    is_safe = improves(better.errors, job.plain, job.plain)
+    if not is_safe or mean_error(better.errors) * _LEAST_GAIN > mean_error(outcome.errors):
+        return outcome
+    in_float = all("exclude" in each for each in settings.values())
+    place = "in float" if in_float else f"in the widest type of {job.backend.name}, which has no float"
+    note = f"Most of the error came from {names}, now {place}. Without that the model has {outcome.errors.snr:.1f} dB."
+    return replace(better, notes=(note,))
+
+
+def _search(job: Job, model: nn.Module) -> dict[str, str]:
+    costs = sensitivity(model, Sample(job.fitting.chunks[:1]), progress=False)
+    little = _LITTLE_WORK * sum(cost.work for cost in costs.values())
+    cheap = {name for name, cost in costs.items() if len(costs) > 1 and (cost.work <= little or not cost.learned)}
+    suspects = _suspects(job, model, costs, cheap)
+    error = functools.cache(functools.partial(_error_without, job, model))
+    if not suspects or error(suspects) * _LEAST_GAIN > error(()):
+        return {}
+    guilty = _needed(suspects, error)
+    if error(guilty) * _LEAST_GAIN > error(()):
+        return {}
+    names = sorted(name for each in guilty for name in each.operations)
+    return {name: _FRAGILE_FIXED if name in costs and costs[name].work > little else _FRAGILE for name in names}
+
+
+def _suspects(job: Job, model: nn.Module, costs: dict[str, LayerCost], cheap: set[str]) -> tuple[_Suspect, ...]:
+    """Return the tensors that no layer reads, and then the cheap layers with the largest estimated error."""
+    calls: dict[str, list[LayerCall]] = defaultdict(list)
+
+    def note(call: LayerCall) -> Operands:
+        calls[call.holder.owner].append(call)
+        return call.operands()
+
+    with intercepting_layers(model, note):
+        job.validation.measure(model, 1)
+    rules, (readers, writers), costly = record_of(model).rules, _operations_around(model), costs.keys() - cheap
+
+    def suspect(quantizers: set[FakeQuantize], layer: str | None = None) -> _Suspect:
+        removable = frozenset(each for each in quantizers if writers[each].isdisjoint(costly))
+        names = {name for each in removable for name in readers[each] | writers[each]} - costly
+        return _Suspect(frozenset(names | {layer} if layer else names), removable, layer)
+
+    def is_free(each: _Suspect) -> bool:
+        """Narrow widths, and whatever the config says of an operation itself, are the user's choice."""
+        weights = (call.holder.weight_fake_quant for call in calls.get(each.layer or "", ()))
+        named = any(rules.selects(selector, name) for selector in rules.config.layers for name in each.operations)
+        return bool(each.operations) and not named and all(q.bitwidth >= 8 for q in (*weights, *each.quantizers))
+
+    sources = {name: {call.source for call in found if call.source is not None} for name, found in calls.items()}
+    read_by_layers = set().union(*sources.values())
+    tensors = [suspect({each}) for each in {**readers, **writers} if each not in read_by_layers]
+    ranked = sorted(cheap & sources.keys(), key=lambda name: (not costs[name].learned, costs[name].errors[None], name))
+    layers = [each for name in ranked if is_free(each := suspect(sources[name], name))]
+    return (*filter(is_free, tensors), *layers[-_MOST_LAYERS:])
+
+
+def _operations_around(model: nn.Module) -> tuple[dict[FakeQuantize, set[str]], dict[FakeQuantize, set[str]]]:
+    """Return for each activation quantizer the operations that need it for an operand, and for their result."""
+    rules = record_of(model).rules
+    reading = rules.backend.inputs | rules.backend.propagates | {Kind.ADD}
+    writing = rules.backend.outputs | rules.backend.propagates
+    readers: dict[FakeQuantize, set[str]] = defaultdict(set)
+    writers: dict[FakeQuantize, set[str]] = defaultdict(set)
+    for region in regions_of(model):
+        for node in region.graph.nodes:
+            if isinstance(quantizer := region.called(node), FakeQuantize):
+                for found, nodes, kinds in ((readers, node.users, reading), (writers, node.all_input_nodes, writing)):
+                    found[quantizer] |= {operation_name(region, rules, x) for x in nodes if region.kind(x) in kinds}
+    for site in model.modules():
+        result = getattr(site, "output_post_act_fake_quantizer", None)
+        if isinstance(site, Site) and site.plan.weight is not None and result is not None:
+            writers[result].add(site.weights.owner)
+    return readers, writers
+
+
+def _error_without(job: Job, model: nn.Module, suspects: tuple[_Suspect, ...]) -> float:
+    """Return the model's error if ``suspects`` rounded nothing."""
+    layers = {each.layer for each in suspects}
+
+    def operands(call: LayerCall) -> Operands:
+        return call.detached_operands() if call.holder.owner in layers else call.operands()
+
+    with intercepting_layers(model, operands), ExitStack() as stack:
+        for quantizer in {quantizer for each in suspects for quantizer in each.quantizers}:
+            stack.enter_context(overriding(quantizer, "quantize", lambda x: x))
+        return mean_error(job.validation.measure(model, _TRIAL_CHUNKS))
+
+
+def _needed(suspects: tuple[_Suspect, ...], error: Callable[[tuple[_Suspect, ...]], float]) -> tuple[_Suspect, ...]:
+    """Return the suspects whose rounding matters. A group that does not is cleared at once, and any other halved."""
+    groups = [suspects]
+    while groups:
+        group = groups.pop()
+        rest = tuple(each for each in suspects if each not in group)
+        if error(rest) < _LEAST_OWN_GAIN * error(suspects):
+            suspects = rest
+        elif len(group) > 1:
+            groups += [group[len(group) // 2 :], group[: len(group) // 2]]
+    return suspects
