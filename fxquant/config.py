@@ -45,8 +45,9 @@ class QuantizerSettings:
         observer_options |= {key: value for key, value in scheme.items() if key not in _SCHEME_KEYS}
         observer_options |= given["observer_extra_args"] or {}
         options = dict(self.options if quantizer == self.fake_quantizer else ()) | (given["fakeq_params"] or {})
+        chosen = [key for key in _SCHEME_KEYS if key in scheme and (key, scheme[key]) != ("bounded_pairs", None)]
         return QuantizerSettings(
-            dataclasses.replace(self.scheme, **{key: scheme[key] for key in _SCHEME_KEYS if key in scheme}),
+            dataclasses.replace(self.scheme, **{key: scheme[key] for key in chosen}),
             observer,
             quantizer,
             tuple(sorted(observer_options.items())),

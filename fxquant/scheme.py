@@ -22,6 +22,8 @@ class QuantizeScheme:
     Asymmetric codes span 0..2^bit-1 with a free zero point; ``unsigned`` is that span with zero point 0.
     ``number`` is "int", "fp8" (E4M3) or "log" (NNIE's). With ``block_size``, each run of so many weights along the
     input axis has its own scale. Integers are rounded half to even, or half up with ``ties_up``.
+    With ``bounded_pairs``, two neighbouring int8 weights sum to 128 at most, so that x86 CPUs without VNNI multiply
+    them exactly. None leaves that to the backend.
     """
 
     symmetry: bool = True
@@ -33,13 +35,15 @@ class QuantizeScheme:
     number: str = "int"
     block_size: int = 0
     ties_up: bool = False
+    bounded_pairs: bool | None = None
 
     def __post_init__(self) -> None:
         if type(self.bit) is not int or not 2 <= self.bit <= 16:
             raise ConfigError(f"'bit' must be a whole number from 2 to 16, not {self.bit!r}.")
         for field in fields(self):
-            if field.type is bool and getattr(self, field.name) not in (True, False):
-                raise ConfigError(f"{field.name!r} must be True or False, not {getattr(self, field.name)!r}.")
+            value = getattr(self, field.name)
+            if field.type in (bool, bool | None) and value not in (True, False, field.default):
+                raise ConfigError(f"{field.name!r} must be True or False, not {value!r}.")
 
         if self.number not in _LARGEST:
             raise unknown("number format", self.number, _LARGEST)
@@ -51,6 +55,10 @@ class QuantizeScheme:
     @property
     def signed(self) -> bool:
         return self.symmetry and not self.unsigned
+
+    @property
+    def is_int8(self) -> bool:
+        return self.signed and self.bit == 8 and self.number == "int"
 
     @property
     def quant_min(self) -> int:

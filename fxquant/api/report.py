@@ -105,7 +105,7 @@ def _sizes(model: nn.Module, sample: Sample) -> dict[str, float]:
     saved = {}
 
     def note(call: LayerCall) -> Any:
-        saved[call.weight.data_ptr()] = call.weight.numel() * (4 - call.holder.weight_fake_quant.bitwidth / 8)
+        saved[call.parameter.data_ptr()] = call.weight.numel() * (4 - call.holder.weight_fake_quant.bitwidth / 8)
         return call.float_operands()
 
     with evaluating(model), intercepting_layers(model, note):

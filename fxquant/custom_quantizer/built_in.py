@@ -44,7 +44,7 @@ _TENSORRT = Backend(
 )
 _ONNXRUNTIME = Backend(
     "ONNXRuntime",
-    _WEIGHT,
+    replace(_WEIGHT, scheme=replace(_WEIGHT.scheme, bounded_pairs=True)),
     _ASYMMETRIC,
     weight_limits=Limits(max_bit=8),
     activation_limits=_ANY_8_TENSOR,
@@ -86,7 +86,14 @@ BUILT_IN = (
     ),
     replace(_TENSORRT, name="Tensorrt_NLP", residual=_CONVOLUTIONS | {Kind.LINEAR}, table=False, writers=()),
     _ONNXRUNTIME,
-    replace(_ONNXRUNTIME, name="ONNX_QNN", weight=_ASYMMETRIC_WEIGHT, writers=("qlinear",), qdq_suffix="_qdq"),
+    replace(
+        _ONNXRUNTIME,
+        name="ONNX_QNN",
+        # Its uint8 weights do not saturate. The bound applies if a config makes them symmetric.
+        weight=replace(_WEIGHT, scheme=QuantizeScheme(symmetry=False, bounded_pairs=True)),
+        writers=("qlinear",),
+        qdq_suffix="_qdq",
+    ),
     Backend(
         "OPENVINO",
         # On x86 without VNNI, products of 8-bit weights overflow a 16-bit sum.

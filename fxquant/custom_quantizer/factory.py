@@ -4,10 +4,13 @@ import dataclasses
 import inspect
 from typing import Any, TypeVar
 
+from torch import nn
+
 from fxquant import fake_quantize, observer
 from fxquant.config import QuantizerSettings
 from fxquant.errors import ConfigError, unknown
 from fxquant.fake_quantize import FakeQuantize
+from fxquant.fake_quantize.pairs import BoundedPairs
 from fxquant.observer import HistogramObserver, Observer, RangeObserver
 from fxquant.scheme import QuantizeScheme
 
@@ -55,14 +58,24 @@ def check_settings(settings: QuantizerSettings) -> None:
         settings.observer
     ].supports_per_channel:
         raise ConfigError(f"{settings.observer} is per tensor only. Use MinMaxObserver or MSEObserver per channel.")
+    if settings.scheme.bounded_pairs and settings.scheme.block_size:
+        raise ConfigError("'bounded_pairs' does not go with 'block_size'. Take one of them out of the scheme.")
     build_quantizer(settings)
 
 
 def build_quantizer(
-    settings: QuantizerSettings, axis: int | None = None, channels: int = 1, *, for_weight: bool = False
+    settings: QuantizerSettings,
+    axis: int | None = None,
+    channels: int = 1,
+    *,
+    for_weight: bool = False,
+    layer: nn.Module | None = None,
 ) -> FakeQuantize:
-    """A new quantizer. It is per channel if the scheme says so and the tensor has a channel ``axis``."""
-    scheme = settings.scheme
+    """Return a new quantizer. It is per channel if the scheme says so and the tensor has a channel ``axis``.
+
+    ``layer`` is the module whose weight it rounds, if there is one.
+    """
+    scheme, output_axis = settings.scheme, axis or 0
     if scheme.block_size:
         scheme, axis = dataclasses.replace(scheme, per_channel=True), 0
     elif axis is None or not scheme.per_channel:
@@ -70,4 +83,12 @@ def build_quantizer(
     watcher = ObserverDict[settings.observer](scheme, axis, channels, **dict(settings.observer_options))
     quantizer = FakeQuantizeDict[settings.fake_quantizer](watcher, **dict(settings.options))
     quantizer.for_weight = for_weight
+    if for_weight and scheme.bounded_pairs and scheme.is_int8 and not _is_depthwise(layer):
+        BoundedPairs.mix_into(quantizer, output_axis)
     return quantizer
+
+
+def _is_depthwise(layer: nn.Module | None) -> bool:
+    """Return whether each group has one input and one output. Such kernels widen every product by itself."""
+    groups = getattr(layer, "groups", 1)
+    return groups > 1 and groups == getattr(layer, "in_channels", 0) == getattr(layer, "out_channels", 0)

@@ -20,7 +20,7 @@ from fxquant.utils.modules import device_of
 def equip_layer(layer: QuantizedLayer, op: OpPlan, backend: Backend) -> None:
     """Give a layer its weight quantizer, unless another of its calls has done so."""
     if "weight_fake_quant" not in layer._modules and op.weight is not None:
-        quantizer = build_quantizer(op.weight, op.axis, op.channels, for_weight=True)
+        quantizer = build_quantizer(op.weight, op.axis, op.channels, for_weight=True, layer=layer)
         layer.weight_fake_quant = quantizer.to(device_of(layer)).train(layer.training)
         layer.bias_bit, layer.owner = backend.bias_bit, op.name
 

@@ -11,10 +11,14 @@ from fxquant.scheme import Grid, QuantizeScheme
 from fxquant.utils.compiler import Kernel
 
 
-def _spanning(x: Tensor, scheme: QuantizeScheme, axis: int | None, *buffers: Tensor) -> tuple[Tensor, ...]:
-    """The scale and zero point that span ``x``, which are also written into ``buffers``."""
+def _extremes(x: Tensor, axis: int | None) -> tuple[Tensor, Tensor]:
     others = [dim for dim in range(x.dim()) if dim != axis]
-    found = tuple(each.reshape(-1) for each in scheme.fit(x.amin(others).float(), x.amax(others).float()))
+    return x.amin(others).float(), x.amax(others).float()
+
+
+def _spanning(extremes: tuple[Tensor, Tensor], scheme: QuantizeScheme, *buffers: Tensor) -> tuple[Tensor, ...]:
+    """Return the scale and zero point that span ``extremes``, and write them into ``buffers``."""
+    found = tuple(each.reshape(-1) for each in scheme.fit(*extremes))
     for buffer, value in zip(buffers, found, strict=True):
         buffer.copy_(value)
     return found
@@ -22,7 +26,7 @@ def _spanning(x: Tensor, scheme: QuantizeScheme, axis: int | None, *buffers: Ten
 
 @Kernel
 def _fit_and_round(rows: Tensor, scheme: QuantizeScheme, *buffers: Tensor) -> tuple[Tensor, ...]:
-    scale, zero_point = _spanning(rows, scheme, 0, *buffers)
+    scale, zero_point = _spanning(_extremes(rows, 0), scheme, *buffers)
     return *rounded(rows, scale[:, None], zero_point[:, None], scheme.quant_min, scheme.quant_max), scale, zero_point
 
 
@@ -55,9 +59,14 @@ class TrackingFakeQuantize(FakeQuantize):
     def refresh(self) -> None:
         """The observer has no say."""
 
+    def extremes(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the range that the grid must span, for each of its channels."""
+        return _extremes(x, self.axis)
+
     def quantize(self, x: Tensor) -> Tensor:
         scheme = self.scheme
         by_rows = self.axis == 0 and 1 < len(x) < x.numel() and is_dense(x) and x.dtype == torch.float32
+        by_rows = by_rows and type(self).extremes is TrackingFakeQuantize.extremes
         if not by_rows or scheme.number != "int" or scheme.ties_up or scheme.pot_scale or torch.compiler.is_compiling():
             return fake_quantize(x, self._fit(x), clips=False)
         with torch.no_grad():
@@ -67,5 +76,5 @@ class TrackingFakeQuantize(FakeQuantize):
         return remakeable(y, x, scheme.grid(grid[0], grid[1], 0)) if x._base is None and x.is_leaf else y
 
     def _fit(self, x: Tensor) -> Grid:
-        scale, zero_point = _spanning(x.detach(), self.scheme, self.axis, self.scale, self.zero_point)
+        scale, zero_point = _spanning(self.extremes(x.detach()), self.scheme, self.scale, self.zero_point)
         return self.scheme.grid(scale, zero_point, self.axis)

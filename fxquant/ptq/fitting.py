@@ -6,6 +6,7 @@ With X the layer's input in the quantized model and F that in the float model, t
 2. error feedback rounds them to the grid;
 3. bias correction removes the mean of what is left.
 
+Weights that are exactly zero stay zero, so a pruned layer keeps its pattern.
 A fifth of the sample is held out. It chooses the ridge, and a step that does not help there is not taken.
 """
 
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fxquant.graph.ops import Kind
-from fxquant.ptq.gptq import cholesky, round_with_feedback
+from fxquant.ptq.gptq import round_with_feedback, solve
 from fxquant.ptq.patches import sample_rows
 from fxquant.ptq.products import Product
 from fxquant.utils.matmul import matmul
@@ -71,13 +72,13 @@ class LayerFit:
     def apply(self, steps: Steps) -> None:
         if not self.usable:
             return
-        call, original = self.call, self.call.weight.clone()
+        call, original = self.call, self.call.parameter.clone()
         result = nearest = self.as_matrix(call.operands().weight)
         if steps.weights and self.weight.shape[2] <= _WIDEST and call.holder.weight_fake_quant.scheme.number == "int":
             self._round(steps.on_grid)
             result = self.as_matrix(call.operands().weight)
             if not self.left(result).norm() <= self.left(nearest).norm():
-                call.weight.copy_(original)
+                call.parameter.copy_(original)
                 call.refit()
                 result = nearest
         if call.has_bias:
@@ -93,9 +94,9 @@ class LayerFit:
         damping = 0.002 + 0.05 * x.shape[2] / x.shape[1]
         pull = matmul(columns, matmul(x, weight.mT).sub_(self.target)) / -x.shape[1]
         del columns
-        best = self.left(weight).norm()
+        best, pruned = self.left(weight).norm(), self.as_matrix(call.pruned).bool()
         for ridge in (100 * damping, 10 * damping, damping):
-            candidate = self.weight + torch.cholesky_solve(pull, cholesky(moments, ridge)).mT
+            candidate = self.weight + solve(moments, pull.mT, ridge, pruned)
             if (loss := self.left(candidate).norm()) >= best:
                 break
             best, weight = loss, candidate

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 _BLOCK = 64
+_ITERATIONS = 8
 
 
 def damped(moments: Tensor, damping: float) -> Tensor:
@@ -27,6 +28,27 @@ def cholesky(moments: Tensor, damping: float) -> Tensor:
             return factor
         damping *= 10
     return torch.eye(moments.shape[1], device=moments.device).expand_as(moments)
+
+
+def solve(moments: Tensor, target: Tensor, damping: float, pruned: Tensor) -> Tensor:
+    """Return the V that minimizes V H V^T / 2 - V target^T in each row, and is zero where ``pruned``.
+
+    Each pruned row has a system of its own. Conjugate gradients solve them all with the one factor of H.
+    """
+    factor = cholesky(moments, damping)
+    if not pruned.any():
+        return torch.cholesky_solve(target.mT, factor).mT
+    moments, inverse, free = damped(moments, damping), torch.cholesky_inverse(factor), ~pruned
+    result, direction, residual = torch.zeros_like(target), torch.zeros_like(target), target * free
+    size = torch.ones_like(target[..., :1])
+    for _ in range(_ITERATIONS):
+        guess = (residual @ inverse).mul_(free)
+        earlier, size = size, (residual * guess).sum(2, keepdim=True)
+        direction = guess.addcmul_(direction, (size / earlier).nan_to_num_(0, 0, 0))
+        change = (direction @ moments).mul_(free)
+        step = (size / (direction * change).sum(2, keepdim=True)).nan_to_num_(0, 0, 0)
+        result, residual = result.addcmul_(step, direction), residual.addcmul_(step, change, value=-1)
+    return result
 
 
 def round_with_feedback(steps: Tensor, low: Tensor, high: Tensor, moments: Tensor, damping: float) -> Tensor:

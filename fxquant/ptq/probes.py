@@ -11,22 +11,35 @@ from torch import Tensor, nn
 
 from fxquant.errors import ConfigError
 from fxquant.fake_quantize import FakeQuantize
+from fxquant.fake_quantize.pairs import PAIR_LIMIT, BoundedPairs, pair_bounds, partners
 from fxquant.nn import QuantizedLayer, QuantizedWeights
+from fxquant.nn.pruning import MaskedWeight, masked_weight
 from fxquant.nn.weights import Operands
+from fxquant.scheme import Grid
 from fxquant.utils.ranges import quantizers
 
 
 @dataclass(frozen=True)
 class LayerCall:
-    """One call of an operation with weights."""
+    """One call of an operation with weights. Its weight is ``parameter``, times the ``mask`` of a pruning tool."""
 
     name: str
     holder: QuantizedWeights
-    weight: Tensor
+    parameter: Tensor
     bias: Tensor | None
     source: FakeQuantize | None
     terms: tuple[Any, ...] | None  # The constant scale and shift, if those or a BN are folded in.
     operands: Callable[[], Operands]
+    mask: Tensor | None = None
+
+    @property
+    def weight(self) -> Tensor:
+        return self.parameter if self.mask is None else self.parameter * self.mask
+
+    @property
+    def pruned(self) -> Tensor:
+        """Whether each weight is exactly zero. Those stay zero, with or without a mask."""
+        return self.weight == 0
 
     @property
     def factor(self) -> Tensor | None:
@@ -38,9 +51,10 @@ class LayerCall:
         return ones if self.factor is None else ones * self.holder.by_output_channel(self.factor, ones)  # type: ignore[operator]
 
     def store_weight(self, weight: Tensor) -> None:
-        """Overwrite the stored weight so that the runtime's, before rounding, is ``weight``."""
+        """Overwrite the parameter so that the runtime's weight, before rounding, is ``weight`` where not pruned."""
         multiplier = self.multiplier()
-        self.weight.copy_(torch.where(multiplier.abs() < 1e-20, self.weight, weight / multiplier))
+        kept = self.pruned | (multiplier.abs() < 1e-20)
+        self.parameter.copy_(torch.where(kept, self.parameter, weight / multiplier))
 
     @property
     def has_bias(self) -> bool:
@@ -66,20 +80,21 @@ class LayerCall:
         quantizer.observing = observing
 
     def code_bounds(self, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For each element of the runtime's ``weight``: its step, and the lowest and highest multiple it may become."""
-        grid = self.operands().weight_grid
+        """Return the step of each element of the runtime's ``weight``, and the lowest and highest code it may take."""
+        grid, quantizer = self.operands().weight_grid, self.holder.weight_fake_quant
         assert grid is not None
         scale, low, high = grid.broadcast(weight.dim())
-        if self.holder.weight_fake_quant.needs_calibration:
-            return scale, low, high
-        # This grid follows the extremes, so they must stay.
-        steps = weight / scale
-        if grid.block_size:  # Each block has its own, at the end of the range.
-            extreme = (steps > high - 1e-3) | (steps < low + 1e-3)
-        else:
-            others = [axis for axis in range(weight.dim()) if axis != grid.axis]
-            extreme = (steps == steps.amax(others, keepdim=True)) | (steps == steps.amin(others, keepdim=True))
-        pinned, code = extreme & ((steps > high - 0.5) | (steps < low + 0.5)), steps.round().clamp(low, high)
+        steps, tracks = weight / scale, not quantizer.needs_calibration
+        code, pinned = steps.round().clamp(low, high), self.pruned
+        if tracks:  # This grid follows the extremes, so they must stay.
+            pinned = pinned | _sets_range(steps, grid, low, high)
+        if isinstance(quantizer, BoundedPairs) and quantizer.bounds_pairs_of(weight):
+            axis = quantizer.output_axis
+            code = code.clamp(*pair_bounds(code, axis))
+            lowest, highest = pair_bounds(code, axis)
+            low, high = torch.maximum(low, lowest), torch.minimum(high, highest)
+            if tracks:
+                pinned = pinned | ((steps + partners(steps, axis)).abs() > PAIR_LIMIT - 2e-3)
         return scale, torch.where(pinned, code, low), torch.where(pinned, code, high)
 
     @torch.no_grad()
@@ -101,6 +116,16 @@ class LayerCall:
         return Operands(weight, self.holder.compensated(plain.bias, weight - plain.weight, self.source))
 
 
+def _sets_range(steps: Tensor, grid: Grid, low: Tensor, high: Tensor) -> Tensor:
+    """Return which weights are the extremes that a tracking grid takes its scales from."""
+    if grid.block_size:  # Each block has its own, at the end of the range.
+        extreme = (steps > high - 1e-3) | (steps < low + 1e-3)
+    else:
+        others = [axis for axis in range(steps.dim()) if axis != grid.axis]
+        extreme = (steps == steps.amax(others, keepdim=True)) | (steps == steps.amin(others, keepdim=True))
+    return extreme & ((steps > high - 0.5) | (steps < low + 0.5))
+
+
 @contextmanager
 def overriding(module: nn.Module, name: str, function: Callable[..., Any]) -> Iterator[None]:
     """Put ``function`` in place of a method. Overrides nest."""
@@ -116,12 +141,19 @@ def overriding(module: nn.Module, name: str, function: Callable[..., Any]) -> It
 @contextmanager
 def intercepting_layers(model: nn.Module, handle: Callable[[LayerCall], Operands]) -> Iterator[None]:
     """Let ``handle`` give the operands of every operation with weights."""
+    masks: dict[str, MaskedWeight | None] = {}
 
     def operands(name: str, holder: Any, own: Any, *args: Any, **kwargs: Any) -> Operands:
         weight, bias, source, *terms = args
         folds = kwargs.get("fold") and (holder.bn is not None or any(term is not None for term in terms))
-        compute = functools.partial(own, holder, *args, **kwargs)
-        return handle(LayerCall(name, holder, weight, bias, source, tuple(terms) if folds else None, compute))
+        if name not in masks:
+            masks[name] = masked_weight(holder, weight)
+        parameter, mask = masks[name] or (weight, None)
+
+        def compute() -> Operands:
+            return own(holder, parameter if mask is None else parameter * mask, *args[1:], **kwargs)
+
+        return handle(LayerCall(name, holder, parameter, bias, source, tuple(terms) if folds else None, compute, mask))
 
     with ExitStack() as stack:
         for name, module in model.named_modules():

@@ -146,11 +146,11 @@ def survey(model: nn.Module, sample: Sample) -> tuple[set[str], float]:
     with watchable(model) as watch, watch(note):
         sample.chunks[0](model)
     # A weight with a second use would be fitted to one of them at the cost of the other.
-    uses = Counter(call.weight.data_ptr() for call in found)
+    uses = Counter(call.parameter.data_ptr() for call in found)
     names = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     products = set()
     for call in found:
-        stored = call.weight if call.weight._base is None else call.weight._base
-        if names[id(stored)] == uses[call.weight.data_ptr()] == 1 and call.holder.weight_fake_quant.quantizing:
+        stored = call.parameter if call.parameter._base is None else call.parameter._base
+        if names[id(stored)] == uses[call.parameter.data_ptr()] == 1 and call.holder.weight_fake_quant.quantizing:
             products.add(call.name)
     return products, max(sizes) / max(1, sample.chunks[0].bytes)

@@ -16,7 +16,7 @@ from fxquant.runtime.loading import load_runtime
 from fxquant.runtime.onnx_files import load_model, to_ir
 from fxquant.runtime.report import Layer
 from fxquant.runtime.runners.base import Runner
-from fxquant.runtime.runners.saturation import has_wide_products, saturates
+from fxquant.runtime.runners.saturation import has_saturating_pairs, saturates
 from fxquant.runtime.runners.unshare import unshare_weights
 from fxquant.runtime.runners.unsigned import with_unsigned_products
 
@@ -60,10 +60,10 @@ class OnnxRuntimeRunner(Runner):
             model = load_model(model, external_weights=False)
         # Its passes take every zero point for an integer.
         self._optimize &= all(each.data_type != onnx.TensorProto.FLOAT8E4M3FN for each in model.graph.initializer)
-        if self._optimize and not (_saturates() and has_wide_products(to_ir(model, folder))):
-            del self._settings["session.x64quantprecision"]
         if unsigned := with_unsigned_products(model, folder):
             model, self._source = unsigned, unsigned.SerializeToString()
+        if self._optimize and not (_saturates() and has_saturating_pairs(to_ir(model, folder))):
+            del self._settings["session.x64quantprecision"]
         try:
             self._session = self._open()
         except EngineError:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -12,7 +12,8 @@ import onnx_ir as ir
 from fxquant.runtime.fusions import constant
 
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-_FUSED = re.compile("QLinear(Conv|MatMul)|QGemm|QAttention|Integer|DynamicQuantize")  # Taken to be wide.
+_FUSED = re.compile("QLinear(Conv|MatMul)|QGemm|QAttention|Integer|DynamicQuantize")
+_WEIGHT_INPUT = {"QLinearConv": 3, "QLinearMatMul": 3, "QGemm": 3, "MatMulInteger": 1, "MatMulIntegerToFloat": 1}
 _REARRANGING = ("Transpose", "Reshape", "Squeeze", "Unsqueeze", "Identity")
 
 
@@ -34,28 +35,81 @@ def saturates(run: Callable[[onnx.ModelProto, dict[str, np.ndarray]], np.ndarray
 
 
 def has_wide_products(model: onnx.ModelProto | ir.Model) -> bool:
-    """Whether the second operand of some product has codes beyond -64..64."""
-    graph = (ir.from_proto(model) if isinstance(model, onnx.ModelProto) else model).graph
-    return any(_is_wide(node.inputs[1]) if node.op_type in _PRODUCTS else _FUSED.search(node.op_type) for node in graph)
-
-
-def _is_wide(value: Any) -> bool:
-    node = value.producer()
-    while node is not None and node.op_type in _REARRANGING:
-        node = node.inputs[0].producer()
-    if node is None or node.op_type not in ("DequantizeLinear", "FakeQuantize"):
-        return False
-    source = node.inputs[0].producer()
-    quantized_here = source is not None and source.op_type == "QuantizeLinear"
-    value = (source if quantized_here else node).inputs[0]
-    if isinstance(value.const_value, ir.ExternalTensor) or (stored := constant(value)) is None:
-        return True  # An activation, or too large to look at.
-    if node.op_type == "FakeQuantize":
-        step = (constant(node.inputs[2]) - constant(node.inputs[1])) / (node.attributes.get_int("levels") - 1)  # type: ignore[operator]
-    else:
-        step = np.asarray(constant(node.inputs[1]) if quantized_here else 1)
-        if step.ndim > 1:
+    """Return whether the second operand of some product has codes beyond -64..64."""
+    for node in (ir.from_proto(model) if isinstance(model, onnx.ModelProto) else model).graph.all_nodes():
+        operand = _dequantized(node.inputs[1]) if node.op_type in _PRODUCTS else None
+        if _FUSED.search(node.op_type) or (operand is not None and not _is_narrow(operand.codes)):
             return True
-        if step.ndim:
-            stored = np.moveaxis(stored, node.attributes.get_int("axis", 1), -1)
-    return bool(np.abs(stored.astype(np.float32) / step).max() > 64.5)
+    return False
+
+
+def has_saturating_pairs(model: ir.Model) -> bool:
+    """Return whether two int8 weights that ONNX Runtime multiplies and adds in one step may sum to more than 128."""
+    return any(_may_saturate(node) for node in model.graph.all_nodes())
+
+
+class _Operand(NamedTuple):
+    """The integers of a product's second operand. ``codes`` is None if they are not known before the model runs."""
+
+    codes: np.ndarray | None
+    unsigned: bool
+    reshaped: bool = False  # Whether the product reads them in another layout than that of ``codes``.
+
+
+def _is_narrow(codes: np.ndarray | None) -> bool:
+    return codes is not None and bool(codes.min(initial=0) >= -64 and codes.max(initial=0) <= 64)
+
+
+def _may_saturate(node: ir.Node) -> bool:
+    operand: _Operand | None
+    if node.op_type in _WEIGHT_INPUT and (weight := node.inputs[_WEIGHT_INPUT[node.op_type]]) is not None:
+        operand = _Operand(constant(weight), weight.dtype == ir.DataType.UINT8)
+    elif node.op_type in ("Conv", "Gemm", "MatMul"):
+        operand = _dequantized(node.inputs[1])
+    else:
+        return bool(_FUSED.search(node.op_type))
+    if operand is None or operand.unsigned or _is_narrow(codes := operand.codes):
+        return False
+    if codes is None or operand.reshaped:
+        return True
+    if "Conv" in node.op_type:
+        if codes.shape[:2] == (node.attributes.get_int("group", 1), 1):  # Depthwise kernels widen each product.
+            return False
+        rows = np.moveaxis(codes, 1, -1).reshape(len(codes), -1)
+    else:
+        rows = codes if codes.ndim < 2 or node.attributes.get_int("transB", 0) else codes.swapaxes(-1, -2)
+    sums = np.add(rows[..., :-1:2], rows[..., 1::2], dtype=np.int16)
+    return bool(np.abs(sums).max(initial=0) > 128)
+
+
+def _dequantized(value: ir.Value | None) -> _Operand | None:
+    """Return the integers that ``value`` is made of, or None if it is not quantized."""
+    node = value.producer() if value is not None else None
+    if node is not None and node.op_type in _REARRANGING:
+        operand = _dequantized(node.inputs[0])
+        if operand is None or operand.codes is None or node.op_type == "Identity":
+            return operand
+        if node.op_type == "Transpose" and not operand.reshaped:
+            return operand._replace(codes=operand.codes.transpose(node.attributes.get_ints("perm")))
+        return operand._replace(reshaped=True)
+    if node is None or node.op_type not in ("DequantizeLinear", "FakeQuantize") or node.inputs[0] is None:
+        return None
+    unsigned = any(each is not None and each.dtype == ir.DataType.UINT8 for each in node.inputs)
+    source = node.inputs[0].producer()
+    return _Operand(_codes(source if source is not None and source.op_type == "QuantizeLinear" else node), unsigned)
+
+
+def _codes(node: ir.Node) -> np.ndarray | None:
+    """Return the integers that a node reads or rounds to, if they are constant."""
+    stored, first, second = ([constant(each) for each in node.inputs] + [None])[:3]
+    if stored is None or first is None or node.op_type == "DequantizeLinear":
+        return stored if stored is not None and stored.dtype.kind in "iu" else None
+    if node.op_type == "FakeQuantize":
+        levels = node.attributes.get_int("levels", 0)
+        return None if second is None else np.rint(stored / (second - first) * (levels - 1)).astype(np.int32)
+    if first.ndim > 1 or (second is not None and second.any()):
+        return None
+    shape = [1] * stored.ndim
+    if first.size > 1:
+        shape[node.attributes.get_int("axis", 1)] = -1
+    return np.rint(stored.astype(np.float32) / first.reshape(shape)).clip(-128, 127).astype(np.int8)
