@@ -116,7 +116,7 @@ def convert_deploy(
     marked = export_marked(model, call, output_names=output_names, dynamic_axes=dynamic_axes, opset=opset)
     with staged(output_path) as folder:
         job = Job(marked, folder, model_name, tensorrt_version, fp16)
-        editor = to_qdq(marked, backend.float_weights)
+        editor = to_qdq(marked, backend)
         if fp16:
             to_half(editor)
         editor.save(job.path(f"{backend.qdq_suffix}.onnx"))
@@ -159,4 +159,4 @@ def convert_onnx(
     backend, model, path = record_of(model).rules.backend, unwrap(model), Path(onnx_model_path)
     marked = export_marked(model, ExampleCall.build(model, input_shape_dict, dummy_input, input_names), **options)
     with staged(path.parent) as folder:
-        to_qdq(marked, backend.float_weights).save(folder / path.name)
+        to_qdq(marked, backend).save(folder / path.name)

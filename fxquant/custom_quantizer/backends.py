@@ -88,3 +88,4 @@ class Backend:
     opset: int = 17  # The default. TensorRT 8.6 knows no later one.
     qdq_suffix: str = ""  # Where the Q/DQ graph goes, if a writer takes its usual name.
     float_weights: bool = False  # The Q/DQ graph holds float weights and quantizes them, instead of their codes.
+    rounds_float_layers: bool = False  # The runtime quantizes a float layer between a DQ and a Q, unless it is hidden.

@@ -53,6 +53,7 @@ _ONNXRUNTIME = Backend(
     shares_scale=_REARRANGES,
     bias_bit=32,
     patch_products=True,
+    rounds_float_layers=True,
     opset=20,  # It has Gelu.
 )
 _ACADEMIC = Backend(

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from fxquant.custom_quantizer.backends import Backend
 from fxquant.deploy.edit import Editor
+from fxquant.deploy.float_layers import shield_float_layers
 from fxquant.deploy.markers import MarkedModel, Marker, Role, call_name
 from fxquant.scheme import Grid
 
@@ -26,13 +28,15 @@ def is_narrow(grid: Grid) -> bool:
     return grid.number == "int" and (grid.quant_min, grid.quant_max) != (storage.min, storage.max)
 
 
-def to_qdq(marked: MarkedModel, float_weights: bool) -> Editor:
-    """With ``float_weights``, weights are stored as floats and quantized in the graph, as TensorRT 8 requires."""
-    marked = marked.copy()
+def to_qdq(marked: MarkedModel, backend: Backend) -> Editor:
+    """Return the Q/DQ graph, in the form that the runtime of ``backend`` needs."""
+    marked, float_weights = marked.copy(), backend.float_weights
     editor = Editor(marked.model)
     for node, marker in marked.marked_nodes():
         kept = node.inputs[0] if marker.role is Role.RANGE else _dequantized(editor, node, marker, float_weights)
         editor.replace(node, kept)  # type: ignore[arg-type]
+    if backend.rounds_float_layers:
+        shield_float_layers(editor)
     return editor
 
 

@@ -1,0 +1,19 @@
+import pytest
+import torch
+from torch import nn
+
+from fxquant.runtime import load_runtime
+from tests.helpers import calibrated, cbr, export, images, lively, snr
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "onnx_qnn"])
+def test_an_excluded_layer_stays_in_float_in_a_plain_session(backend, tmp_path):
+    model = lively(nn.Sequential(cbr(3, 8), cbr(8, 8), cbr(8, 8), nn.MaxPool2d(2), cbr(8, 8), nn.Conv2d(8, 4, 1)))
+    for name in "14":
+        model.get_submodule(name)[0].weight.data[0] *= 100  # One scale for the whole weight would lose the others.
+        model.get_submodule(name)[1].weight.data[0] = 0.01
+        model.get_submodule(name)[1].bias.data[0] = -1e4
+        model.get_submodule(name)[1].running_var[0] = 1e-4
+    prepared, x = calibrated(model, backend, {"layers": {name: {"exclude": True} for name in "14"}}), images()
+    session = load_runtime("onnxruntime").InferenceSession(export(prepared, tmp_path, x).onnx)
+    assert snr(prepared(x), torch.from_numpy(session.run(None, {session.get_inputs()[0].name: x.numpy()})[0])) > 55
