@@ -39,7 +39,7 @@ class _Inserter:
     def apply(self, plan: RegionPlan) -> None:
         for name in plan.ranges:
             with self.graph.inserting_after(self.nodes[name]):
-                target = self._add(f"{name}_post_act_range", RangeObserver())
+                target = self._add(f"{name}_post_act_range", RangeObserver(masked=name in plan.masked))
                 observed = self.graph.create_node("call_module", target, (self.nodes[name],))
             # Readers take the observer's result, so that no pass drops it as dead code.
             self.nodes[name].replace_all_uses_with(observed, lambda user, observed=observed: user is not observed)
@@ -60,6 +60,7 @@ class _Inserter:
             plan.dropped,
             plan.saturation,
         )
+        quantizer.expect(plan.masks)
         quantizer.activation_post_process.calls = sum(not tap.on_grid for tap in plan.taps)
         target = self._add(plan.name, quantizer)
         for tap in plan.taps:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from fxquant.config import QuantizerSettings
 from fxquant.graph.ops import Kind
+from fxquant.observer.masks import Masks
 from fxquant.utils.tables import Tabular
 
 
@@ -31,6 +32,7 @@ class TensorPlan:
     non_negative: bool = False
     dropped: bool = False  # A tap is behind dropout, which in training takes it off the grid.
     saturation: tuple[float, float] | None = None
+    masks: Masks = Masks.ABSENT
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class RegionPlan:
     ops: tuple[OpPlan, ...]
     tensors: tuple[TensorPlan, ...]
     ranges: tuple[str, ...] = ()
+    masked: tuple[str, ...] = ()  # Those of ``ranges`` that hold a mask, so that the table must leave them out.
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,9 @@ class Plan(Tabular):
 
     def remarks(self) -> list[str]:
         lines = []
+        if masked := [each.name for each in self.tensors if each.masks is Masks.KEPT]:
+            names = ", ".join(name.removesuffix("_post_act_fake_quantizer") for name in masked)
+            lines += ["", f"Left in float, since rounding would undo a mask: {names}"]
         if self.untraced:
             lines += ["", "Kept as Python. Layers and products in these are quantized; adds and pools stay in float:"]
         for each in self.untraced:

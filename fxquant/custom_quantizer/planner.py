@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from fxquant.config import QuantizerSettings
+from fxquant.custom_quantizer.masks import MaskFlow
 from fxquant.custom_quantizer.plan import OpPlan, RegionPlan, TensorPlan
 from fxquant.custom_quantizer.rules import LayerSettings, Rules, function_name
 from fxquant.custom_quantizer.sharing import Demands, group_tensors
@@ -84,7 +85,10 @@ class _Planner:
         tensors = [self._fixed(tensor) if self._is_model_input(tensor) else tensor for tensor in tensors]
         covered = {tap.node for tensor in tensors for tap in tensor.taps}
         ranges = [node.name for node in self._table_tensors() if self.backend.table and node.name not in covered]
-        return RegionPlan(self.region.path, tuple(ops), tuple(tensors), tuple(ranges))
+        flow = MaskFlow(self.region, self.kinds)
+        masked = [name for name in ranges if flow.has_no_range(self.by_name[name])]
+        tensors = [flow.applied_to(tensor) for tensor in tensors]
+        return RegionPlan(self.region.path, tuple(ops), tuple(tensors), tuple(ranges), tuple(masked))
 
     def _is_model_input(self, tensor: TensorPlan) -> bool:
         return not self.region.path and all(self.by_name[tap.node].op == "placeholder" for tap in tensor.taps)

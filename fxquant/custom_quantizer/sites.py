@@ -25,6 +25,7 @@ from fxquant.nn import QuantizedAttention, QuantizedLayer, QuantizedWeights
 from fxquant.nn.reuse import reused
 from fxquant.observer import RangeObserver
 from fxquant.utils.modules import join
+from fxquant.utils.replicas import original_of, replicate
 from fxquant.utils.state import Switch, SwitchKeeper
 
 _INPUT = "input{}_post_act_fake_quantizer"
@@ -117,11 +118,18 @@ class Sites(SwitchKeeper):
                 args[index], args[2] = site.weights(args[index], args[2], site.input(0))
             else:
                 args[index], _ = site.weights(args[index], None, site.input(0))
+        if op.parameters[1:2] in (("batch1",), ("mat1",)) and args[0].dim() > 1:
+            # What baddbmm or addmm adds may be a mask, which must not reach the range of the result.
+            product = site.finish(args[1] @ args[2] * kwargs.get("alpha", 1))
+            return product + args[0] * beta if (beta := kwargs.get("beta", 1)) else product
         return site.finish((site.attention if op.kind is Kind.ATTENTION else function)(*args, **kwargs))
 
     def site(self, name: str) -> Any:
         """The site called ``name``, made now if it is new."""
-        if name not in self._modules:
+        if name not in self._modules and self.is_replica:
+            with original_of(self) as original, torch.inference_mode(False):
+                self._modules[name] = replicate(original.site(name), self.anchor.device)
+        elif name not in self._modules:
             with torch.inference_mode(False):
                 site = self._build(name).to(self.anchor.device).train(self.training)
                 self.switch.apply(site)

@@ -7,9 +7,12 @@ from torch import Tensor
 
 from fxquant.fake_quantize.kernels import fake_quantize
 from fxquant.observer.base import KeepsPrecision, Observer
+from fxquant.observer.masks import SENTINEL, Masks, find_sentinels
 from fxquant.scheme import SMALLEST_SCALE, Grid, QuantizeScheme
+from fxquant.utils.replicas import original_of, untracked
 
-OPTIONAL_BUFFERS = ("gain", "offset", "inverse", "input_factor")
+OPTIONAL_BUFFERS = ("gain", "offset", "inverse", "input_factor", "holds_mask")
+_FAR = 2.0**20  # So many steps lie beyond any grid.
 
 
 class FakeQuantize(KeepsPrecision):
@@ -23,6 +26,9 @@ class FakeQuantize(KeepsPrecision):
     ``rescaling`` says which of the two the plan allows: "weights", "output" or None. With a gain it may add an
     ``offset``, which moves a one-sided tensor onto both halves of a symmetric grid. The layers' biases undo that.
 
+    A mask's sentinels never reach the observer. Where rounding would unmask them, the quantizer is ``bypassed``:
+    it leaves its tensor in float, whatever the switches say.
+
     The switches are Python attributes, since reading a buffer would stall a GPU. The ``observer_enabled`` and
     ``fake_quant_enabled`` buffers carry them into and out of state dicts.
     """
@@ -35,14 +41,17 @@ class FakeQuantize(KeepsPrecision):
     inverse: Tensor | None
     offset: Tensor | None
     input_factor: Tensor | None  # [channels]: equalization has multiplied the input by it, and the readers undo it.
+    holds_mask: Tensor | None  # It exists if the quantizer is bypassed, and carries that into state dicts.
+    mask_seen: Tensor | None  # Whether the data has shown a mask, where only the data can tell.
     observer_enabled: Tensor
     fake_quant_enabled: Tensor
 
     def __init__(self, observer: Observer) -> None:
         super().__init__()
         self.activation_post_process = observer
-        self.observing = self.quantizing = True
+        self._observing = self.quantizing = True
         self.observations = 0
+        self.masks = Masks.UNLIKELY
         self.for_weight = False
         self.ceiling: float | None = None  # A value that the grid must not reach past, such as ReLU6's 6.
         self.deferred = False  # Whether the scale waits for ``refresh``, to search once and not once per batch.
@@ -52,6 +61,7 @@ class FakeQuantize(KeepsPrecision):
         self.rescaling: str | None = None
         for name in OPTIONAL_BUFFERS:
             self.register_buffer(name, None)
+        self.register_buffer("mask_seen", None, persistent=False)
         self.register_buffer("scale", torch.ones_like(observer.min_val))
         self.register_buffer("zero_point", torch.zeros_like(observer.min_val))
         self.register_buffer("observer_enabled", torch.ones(1, dtype=torch.uint8))
@@ -70,11 +80,42 @@ class FakeQuantize(KeepsPrecision):
         gain = self.gain
         if gain is not None:
             x = self.amplified(x)
-        if self.observing or (self.quantizing and self.observations < self.activation_post_process.calls):
-            self.observe(x)
-        if self.quantizing:
-            x = self.quantize(x)
+        if self._observing or (self.quantizing and self.observations < self.activation_post_process.calls):
+            self._look_at(x)
+        if self.quantizing and self.observations:  # Until a finite batch has come, there is no grid.
+            rounded = self.quantize(self._within_reach(x))
+            undecided = self._observing and self.mask_seen is not None
+            x = torch.where(self.mask_seen[0] > 0, x, rounded) if undecided else rounded  # type: ignore[index]
+        elif torch.is_grad_enabled() and (self.quantizing or self.bypassed):
+            for parameter in self.parameters():  # DDP waits for a gradient of every parameter.
+                x = x + 0 * parameter.sum()
         return x if gain is None or self.inverse is None else (x * self.inverse).to(x.dtype)
+
+    def _look_at(self, x: Tensor) -> None:
+        if not self.is_replica:
+            self.observe(x)
+            return
+        with original_of(self) as original:
+            writer = untracked(original)
+            writer.observe(x.detach().to(original.zero_point.device))
+            original.observations = self.observations = writer.observations
+            original.quantizing = self.quantizing = writer.quantizing
+            own = untracked(self)
+            for name in (*original._parameters, "scale", "zero_point", "mask_seen"):
+                if (value := getattr(writer, name)) is not None:
+                    getattr(own, name).copy_(value)
+
+    def _within_reach(self, x: Tensor) -> Tensor:
+        """Return ``x`` with infinities and sentinels pulled in, for the formulas that would turn them into NaN."""
+        if self.for_weight or self._uses_kernel or "quantize" in vars(self):
+            return x
+        far = (self.grid().scale.amax() * _FAR).clamp(max=torch.finfo(x.dtype).max)
+        return x.clamp(-far, far)
+
+    @property
+    def _uses_kernel(self) -> bool:
+        scheme = self.activation_post_process.scheme
+        return type(self).quantize is FakeQuantize.quantize and scheme.number == "int" and not scheme.ties_up
 
     def amplified(self, x: Tensor) -> Tensor:
         """What is rounded."""
@@ -92,12 +133,11 @@ class FakeQuantize(KeepsPrecision):
     @property
     def is_settled(self) -> bool:
         """Whether a call only rounds to one grid of integers, so that a fused kernel can stand in for it."""
-        overridden = type(self).quantize is not FakeQuantize.quantize or "quantize" in vars(self)
-        if overridden or self.observing or not self.quantizing or self.gain is not None or "forward" in vars(self):
+        overridden = not self._uses_kernel or "quantize" in vars(self) or "forward" in vars(self)
+        if overridden or self._observing or not self.quantizing or self.gain is not None:
             return False
         observer = self.activation_post_process
-        plain = observer.axis is None and observer.scheme.number == "int" and not observer.scheme.ties_up
-        return plain and self.observations >= max(observer.calls, 1)
+        return observer.axis is None and self.observations >= max(observer.calls, 1)
 
     @property
     def gives_codes(self) -> bool:
@@ -124,21 +164,63 @@ class FakeQuantize(KeepsPrecision):
         return scheme.grid(scale, self.zero_point.round(), observer.axis)
 
     def observe(self, x: Tensor) -> None:
-        if self.for_weight:
-            if self.deferred and self.observations:
-                return
-            self.activation_post_process.reset()  # Earlier values of a weight say nothing of the present ones.
-        self.activation_post_process(self.unsaturated(x))
-        self.observations = min(self.observations + 1, self.activation_post_process.calls)
+        observer = self.activation_post_process
+        if not self.for_weight:
+            values, sentinels = self._without_sentinels(x)
+            observer(values)
+            if sentinels is not None and self.mask_seen is not None:
+                self.mask_seen.masked_fill_(sentinels.any() & values.isfinite().all(), 1)
+        elif self.deferred and self.observations:
+            return
+        else:
+            observer.restart_with(x)  # Earlier values of a weight say nothing of the present ones.
+        if self.observations < observer.calls:
+            # Only these first calls wait for the device to say whether all batches so far were rejected.
+            unknown = torch.compiler.is_compiling() or observer.count.is_meta
+            if unknown or not (observer.rejected.item() and not observer.count.item()):
+                self.observations += 1
         if not self.deferred:
             self.refresh()
+        if not self._observing:  # No switch will end this calibration.
+            self._read_masks()
 
     def unsaturated(self, x: Tensor) -> Tensor:
-        """An amplified input, with the values that need no room on the grid pulled in."""
-        if self.saturation is None:
-            return x
-        low, high = self.saturation
-        return x.detach().clamp(low, high) if self.gain is None else x.detach().clamp(low * self.gain, high * self.gain)
+        """Return an amplified input with the values that need no room on the grid pulled in, and sentinels as 0."""
+        return self._without_sentinels(x)[0]
+
+    def _without_sentinels(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        x = x.detach()
+        if self.saturation is not None:
+            low, high = self.saturation
+            x = x.clamp(low, high) if self.gain is None else x.clamp(low * self.gain, high * self.gain)
+        sentinels = find_sentinels(x, self.masks)
+        x = x if sentinels is None else x.masked_fill(sentinels, 0)
+        return x.masked_fill(x.abs() >= SENTINEL, 0) if self.masks is Masks.KEPT else x, sentinels
+
+    def expect(self, masks: Masks) -> None:
+        """Take what the plan knows of masks in the input."""
+        self.masks = masks
+        self.mask_seen = self.zero_point.new_zeros(1) if masks is Masks.POSSIBLE else None
+        if masks is Masks.KEPT:
+            self._bypass()
+
+    @property
+    def bypassed(self) -> bool:
+        """Whether the tensor stays in float because it holds a mask."""
+        return self._buffers.get("holds_mask") is not None
+
+    def _bypass(self) -> None:
+        with torch.inference_mode(False):
+            self.holds_mask = torch.ones(1, dtype=torch.uint8, device=self.zero_point.device)
+        self.quantizing = False
+
+    def _read_masks(self) -> None:
+        """Bypass the quantizer if the data has shown a mask, or only the zeros of one that masks nothing."""
+        if self.mask_seen is None or self.bypassed or self.mask_seen.is_meta or not self.observations:
+            return
+        observer = self.activation_post_process
+        if self.mask_seen.item() or not (observer.min_val.any() or observer.max_val.any()):
+            self._bypass()
 
     def refresh(self) -> None:
         """Set the scale and zero point from the observer."""
@@ -164,7 +246,22 @@ class FakeQuantize(KeepsPrecision):
         if undone_here:
             self.inverse = 1 / gain if self.inverse is None else self.inverse / gain
 
+    @property
+    def observing(self) -> bool:
+        """Whether the observer is on. Turning it off reads from the device what it has found."""
+        return self._observing
+
+    @observing.setter
+    def observing(self, enabled: bool) -> None:
+        if self._observing and not enabled:
+            self._read_masks()
+        self._observing = enabled
+
     def enable_observer(self, enabled: bool = True) -> None:
+        if enabled:
+            self.activation_post_process.rejected.zero_()
+            if self.masks is Masks.KEPT:  # A state dict may have come with a range for this tensor.
+                self._bypass()
         self.observing = enabled
         self.observer_enabled.fill_(enabled)
 
@@ -172,8 +269,8 @@ class FakeQuantize(KeepsPrecision):
         self.enable_observer(False)
 
     def enable_fake_quant(self, enabled: bool = True) -> None:
-        self.quantizing = enabled
-        self.fake_quant_enabled.fill_(enabled)
+        self.quantizing = enabled and not self.bypassed
+        self.fake_quant_enabled.fill_(self.quantizing)
 
     def disable_fake_quant(self) -> None:
         self.enable_fake_quant(False)
@@ -229,7 +326,7 @@ class FakeQuantize(KeepsPrecision):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         self.match_optional(state_dict, prefix, *OPTIONAL_BUFFERS)
         super()._load_from_state_dict(state_dict, prefix, *args)
-        self.observing = bool(state_dict.get(prefix + "observer_enabled", self.observing))
+        self._observing = bool(state_dict.get(prefix + "observer_enabled", self.observing))
         self.quantizing = bool(state_dict.get(prefix + "fake_quant_enabled", self.quantizing))
         seen = state_dict.get(prefix + "activation_post_process.count", self.observations)
         self.observations = self.activation_post_process.calls if seen > 0 else 0

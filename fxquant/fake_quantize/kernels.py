@@ -30,12 +30,12 @@ def rounded(x: Tensor, scale: Tensor, zero_point: Tensor, low: int, high: int) -
 
 
 def gradients(x: Tensor, scale: Tensor, zero_point: Tensor, low: int, high: int, grad: Tensor) -> tuple[Tensor, Tensor]:
-    """The gradients of ``x`` and of ``scale``."""
+    """Return the gradients of ``x`` and of ``scale``. An infinity counts as any other clamped value."""
     steps = _steps(x, scale)
     nearest = steps.round()
     codes = nearest.clamp(low - zero_point, high - zero_point)
     inside = nearest.eq_(codes)
-    grad_scale = codes.sub_(steps.mul_(inside)).mul_(grad).sum_to_size(scale.shape)
+    grad_scale = codes.sub_(steps.mul_(inside).nan_to_num_(0)).mul_(grad).sum_to_size(scale.shape)
     return inside.mul_(grad).to(x.dtype), grad_scale
 
 

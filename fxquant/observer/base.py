@@ -4,15 +4,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fxquant.errors import ConfigError
 from fxquant.scheme import QuantizeScheme
+from fxquant.utils.replicas import Replicable
 
 Statistics = Mapping[str, Tensor]
 
 
-class KeepsPrecision(nn.Module):
+class KeepsPrecision(Replicable):
     """A module whose tensors follow ``.to(device)`` but not ``.half()``: 16 bits are too few for a scale."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -49,12 +50,15 @@ class Observer(KeepsPrecision):
 
     A subclass overrides ``measure`` (one batch's range), ``update`` (how batches combine) or ``bounds`` (the
     answer). The defaults give the running minimum and maximum. Options are keyword-only constructor arguments.
+
+    A batch that would make the range NaN or infinite leaves the statistics as they were, and counts as ``rejected``.
     """
 
     supports_per_channel: ClassVar[bool] = True
     min_val: Tensor
     max_val: Tensor
     count: Tensor
+    rejected: Tensor
 
     def __init__(self, scheme: QuantizeScheme | None = None, axis: int | None = None, channels: int = 1) -> None:
         super().__init__()
@@ -65,16 +69,39 @@ class Observer(KeepsPrecision):
         self.register_buffer("min_val", torch.zeros(channels))
         self.register_buffer("max_val", torch.zeros(channels))
         self.register_buffer("count", torch.zeros(1))
+        self.register_buffer("rejected", torch.zeros(1), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
         if x.numel():
-            values = x.detach().float()
+            values, before = x.detach().float(), self._snapshot()
             if self.axis is None:
                 self.update(in_memory_order(values)[None])
             else:
                 self.update(values.movedim(self.axis, 0).reshape(values.shape[self.axis], -1))
             self.count.add_(1)
+            self._reject_unless((self.max_val * 0 + self.min_val * 0).sum() == 0, before)
         return x
+
+    def restart_with(self, x: Tensor) -> None:
+        """Replace the statistics by those of ``x``, unless it is rejected."""
+        before = self._snapshot()
+        self.reset()
+        self(x)
+        self._reject_unless(self.rejected[0] == 0, before)
+
+    def _snapshot(self) -> dict[str, Tensor]:
+        return {name: buffer.clone() for name, buffer in self._buffers.items() if buffer is not None}
+
+    def _reject_unless(self, finite: Tensor, before: dict[str, Tensor]) -> None:
+        if finite.is_cpu and not torch.compiler.is_compiling() and finite:  # Only a CPU answers without a wait.
+            return
+        for name, earlier in before.items():
+            buffer = getattr(self, name)
+            if buffer.shape == earlier.shape:
+                buffer.copy_(torch.where(finite, buffer, earlier))
+            elif not finite:  # A subclass may keep a buffer that grows.
+                setattr(self, name, earlier)
+        self.rejected.add_(~finite)
 
     def measure(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The range of one batch, given as [channels, values]."""

@@ -7,16 +7,18 @@ from torch import Tensor
 
 from fxquant.observer.base import Observer, in_memory_order
 from fxquant.utils.compiler import Kernel
+from fxquant.utils.replicas import original_of
 
 _DECAY = 0.1
 
 
 def _follow(extremes: Tensor, min_val: Tensor, max_val: Tensor, count: Tensor) -> None:
+    low, high = extremes.float()
     # A step that overflowed in half precision is skipped by the optimizer, and must leave no trace here.
-    low, high = extremes.float().nan_to_num(0, 0, 0)
-    min_val.copy_(torch.minimum(low, min_val.lerp(low, _DECAY)))
-    max_val.copy_(torch.maximum(high, max_val.lerp(high, _DECAY)))
-    count.add_(1)
+    finite = low.isfinite() & high.isfinite()
+    min_val.copy_(torch.where(finite, torch.minimum(low, min_val.lerp(low, _DECAY)), min_val))
+    max_val.copy_(torch.where(finite, torch.maximum(high, max_val.lerp(high, _DECAY)), max_val))
+    count.add_(finite)
 
 
 def _extremes(values: Tensor) -> Tensor:
@@ -39,31 +41,42 @@ class RangeObserver(Observer):
     Calibration gives the running extremes. In training the range grows at once and shrinks slowly, so that at
     export it fits the final weights. Plain evaluation changes nothing. With a ``gain`` per channel, the range is
     that of the input times the gain.
+
+    A tensor that is ``masked`` gets no range at all, so that the runtime leaves it in float.
     """
 
     gain: Tensor | None
 
-    def __init__(self) -> None:
+    def __init__(self, masked: bool = False) -> None:
         super().__init__()
-        self.observing = True
+        self.masked, self.observing = masked, True
         self.register_buffer("gain", None)
 
     def forward(self, x: Any) -> Any:
-        if not isinstance(x, Tensor) or not x.is_floating_point() or not x.numel():
+        if self.masked or not isinstance(x, Tensor) or not x.is_floating_point() or not x.numel():
             return x
         # In eval mode only a backward pass tells training with fixed BN from evaluation.
         if not (self.training or self.observing or (x.requires_grad and not torch.compiler.is_compiling())):
             return x
         values = x.detach() if self.gain is None else x.detach() * self.gain
-        if self.training:
+        if self.training and not self.is_replica:
             with torch.no_grad():
                 _follow_values(in_memory_order(values).detach(), self.min_val, self.max_val, self.count)
-        elif self.observing:
-            super().forward(values)
+        elif self.training or self.observing:
+            self._take(_extremes(in_memory_order(values)), calibrating=not self.training)
         else:
             extremes = _extremes(in_memory_order(values))
-            x.register_hook(lambda _: _follow(extremes, self.min_val, self.max_val, self.count))
+            x.register_hook(lambda _: self._take(extremes, calibrating=False))
         return x
+
+    def _take(self, extremes: Tensor, calibrating: bool) -> None:
+        if self.is_replica:
+            with original_of(self) as original:
+                original._take(extremes.to(original.count.device), calibrating)
+        elif calibrating:
+            super().forward(extremes)
+        else:
+            _follow(extremes, self.min_val, self.max_val, self.count)
 
     def follow_scaled(self, rows: Tensor, a: Tensor, b: Tensor) -> None:
         """A training call, with no gain, on ``rows * a + b``, which a compiled kernel need not store."""

@@ -9,25 +9,34 @@ from torch import nn
 from fxquant.errors import CalibrationError
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.observer import Observer
+from fxquant.utils.logger import logger
 
 
 def quantizers(model: nn.Module) -> dict[str, FakeQuantize]:
     return {name: module for name, module in model.named_modules() if isinstance(module, FakeQuantize)}
 
 
-def check_finite(found: dict[str, FakeQuantize], context: str = "") -> None:
-    """Raise if one of the quantizers has met NaN or infinity. It reads from the device once."""
-    states = [
-        (each.activation_post_process.min_val, each.activation_post_process.max_val, each.scale)
-        for each in found.values()
-    ]
+def check_finite(found: dict[str, FakeQuantize], context: str = "", *, skipping: bool = False) -> None:
+    """Raise if a scale is not finite, or an observer that is on has met NaN or infinity.
+
+    With ``skipping`` that is only a warning, if finite batches have given it a range. It reads from the device once.
+    """
+    if not found:
+        return
     with torch.no_grad():
-        if (
-            not found
-            or torch.cat([_local(t).to(states[0][0].device) for state in states for t in state]).isfinite().all()
-        ):
+        scales = {name: _local(each.scale) for name, each in found.items()}
+        rejected = {name: each.activation_post_process.rejected for name, each in found.items() if each.observing}
+        device = next(iter(scales.values())).device
+        zeros = torch.cat([each.to(device) for each in scales.values()]) * 0
+        if not torch.cat([zeros, *(each.to(device) for each in rejected.values())]).any():
             return
-        broken = [name for name, state in zip(found, states, strict=True) if not torch.cat(state).isfinite().all()]
+        spoiled = [name for name in found if rejected.get(name) or not scales[name].isfinite().all()]
+    broken = [name for name in spoiled if not (skipping and found[name].calibrated and scales[name].isfinite().all())]
+    if not broken:
+        logger.warning(
+            "The quantizer %r has left out %d batches that held NaN or infinity.", spoiled[0], rejected[spoiled[0]]
+        )
+        return
     # A bad weight spoils the tensors after it; otherwise the earliest tensor is nearest to the cause.
     first = min(broken, key=lambda name: not found[name].for_weight)
     tensor = first.removesuffix("_post_act_fake_quantizer").removesuffix("_fake_quant")
@@ -46,6 +55,15 @@ def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
+def gather(value: object) -> list[Any]:
+    """Return the ``value`` of every rank, in their order. Without a process group there is one."""
+    if not is_distributed():
+        return [value]
+    everyone = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, value)
+    return everyone
+
+
 def synchronize(model: nn.Module, only: set[str] | None = None) -> None:
     """Pool what the observers of all ranks have seen, so that all ranks hold the same ranges.
 
@@ -58,19 +76,25 @@ def synchronize(model: nn.Module, only: set[str] | None = None) -> None:
     for name, module in model.named_modules():
         observer = module.activation_post_process if isinstance(module, FakeQuantize) else module
         wanted = getattr(module, "observing", False) if only is None else name in only
-        if wanted and isinstance(observer, Observer) and observer.count.item():
-            mine[name] = {key: value.cpu() for key, value in observer.state_dict().items()}
-    everyone: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, mine)
+        if wanted and isinstance(observer, Observer):
+            flags = {"rejected": observer.rejected, "mask_seen": getattr(module, "mask_seen", None)}
+            flags = {key: value for key, value in flags.items() if value is not None and value.item()}
+            if flags or observer.count.item():
+                mine[name] = {key: value.cpu() for key, value in (observer.state_dict() | flags).items()}
+    everyone = gather(mine)
     for name in dict.fromkeys(name for rank in everyone for name in rank):
         module = _find(model, name)
         parts = [rank[name] for rank in everyone if name in rank]
-        if isinstance(module, FakeQuantize):
-            module.activation_post_process.merge(parts)
-            module.observations = module.activation_post_process.calls
+        observer = module.activation_post_process if isinstance(module, FakeQuantize) else module
+        # What one rank has met holds for all, so that all raise, or all leave a tensor in float.
+        for holder, flag in ((observer, "rejected"), (module, "mask_seen")):
+            if any(flag in part for part in parts):
+                holder.get_buffer(flag).fill_(1)
+        if seen := [part for part in parts if part["count"].item()]:
+            observer.merge(seen)
+        if seen and isinstance(module, FakeQuantize):
+            module.observations = observer.calls
             module.refresh()
-        else:
-            module.merge(parts)
 
 
 def _find(module: Any, path: str) -> Any:

@@ -8,6 +8,7 @@ from fxquant.errors import ConfigError
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.observer import RangeObserver
 from fxquant.utils.ranges import check_finite, quantizers, synchronize
+from fxquant.utils.replicas import Replicable
 
 _WEIGHTS, _ACTIVATIONS = "weight_fake_quant", "act_fake_quant"
 
@@ -33,10 +34,21 @@ class Switch:
                 module.switch = self
 
 
-class SwitchKeeper(nn.Module):
+class SwitchKeeper(Replicable):
     """A module that makes quantizers later, and starts them in the state last asked for."""
 
     switch = Switch(observe="", quantize="")
+
+
+def _is_calibrating(model: nn.Module) -> bool:
+    """Return whether observers are at work. A rank that has had no data yet must answer as the others do."""
+    for module in model.modules():
+        if isinstance(module, FakeQuantize):
+            if module.observing and (module.calibrated or not (module.quantizing or module.bypassed)):
+                return True
+        elif isinstance(module, SwitchKeeper) and module.switch.observe is not None and module.switch.quantize is None:
+            return True
+    return False
 
 
 def _switch(model: nn.Module, switch: Switch) -> None:
@@ -46,9 +58,9 @@ def _switch(model: nn.Module, switch: Switch) -> None:
     for text in {switch.observe, switch.quantize} - {None, "", _WEIGHTS, _ACTIVATIONS, "fake_quant"}:
         if not any(text in name for name in found):  # type: ignore[operator]
             raise ConfigError(f"{text!r} is in no quantizer's name. Use {_ACTIVATIONS!r} or {_WEIGHTS!r}.")
-    if switch.quantize is not None and any(each.observing and each.calibrated for each in found.values()):
+    if switch.quantize is not None and _is_calibrating(model):
         synchronize(model)  # Calibration by hand ends here.
-        check_finite(quantizers(model))  # Synchronizing may have added some.
+        check_finite(quantizers(model), skipping=True)  # Synchronizing may have added some.
     switch.apply(model)
 
 
