@@ -48,6 +48,20 @@ def main(folder):
     fxquant.enable_quantization(wrapped)
     assert_same_on_all_ranks(scales(train(wrapped, data[rank])))
 
+    # BN statistics: each rank counts by its examples, and may have none.
+    for parts in ([data[1][:1], data[1][1:]], [data[1], data[1][:0]]):
+        estimated = fxquant.calibrate(fxquant.prepare_by_platform(model, "academic"), data, progress=False)
+        fxquant.disable_all(estimated)
+        fxquant.reestimate_bn(estimated, [parts[rank]] if len(parts[rank]) else [], progress=False)
+        torch.testing.assert_close(estimated.stem[1].running_mean, model.stem[0](data[1]).mean((0, 2, 3)))
+
+    # A rank with no data, in a calibration by hand.
+    fxquant.enable_calibration(idle := fxquant.prepare_by_platform(model, "tensorrt"))
+    if rank:
+        idle(data[rank])
+    fxquant.enable_quantization(idle)
+    assert_same_on_all_ranks(scales(idle))
+
     # A head that only training reaches.
     head = models.AuxiliaryHead()
     auxiliary = fxquant.prepare_by_platform(head, "tensorrt")

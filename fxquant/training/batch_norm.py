@@ -18,7 +18,7 @@ from fxquant.ptq.calibration import Forward, as_batches
 from fxquant.utils.batches import run_batch
 from fxquant.utils.modules import evaluating, unwrap
 from fxquant.utils.progress import with_progress
-from fxquant.utils.ranges import is_distributed
+from fxquant.utils.ranges import gather
 
 
 def batch_norms(model: nn.Module) -> list[Any]:
@@ -53,6 +53,11 @@ class _Estimating(nn.Module):
     seen: int
 
     def forward(self: Any, input: Tensor) -> Tensor:
+        if not input.numel():
+            return input
+        if not self.seen:  # Even with no weight in the average, a NaN would stay.
+            self.running_mean.zero_()
+            self.running_var.zero_()
         self.seen += len(input)
         share = len(input) / self.seen
         return F.batch_norm(input, self.running_mean, self.running_var, self.weight, self.bias, True, share, self.eps)
@@ -64,7 +69,7 @@ def reestimate_bn(
     """Measure the BN statistics afresh, with the final quantized weights (Nagel et al., 2022).
 
     Weights that flip between two codes leave the running averages wrong at the end of training. Under
-    torch.distributed all ranks must call this.
+    torch.distributed all ranks must call this. Each counts by the examples that it has, which may be none.
     """
     model = unwrap(model)
     earlier = {norm: (type(norm), norm.running_mean.clone(), norm.running_var.clone()) for norm in batch_norms(model)}
@@ -73,14 +78,14 @@ def reestimate_bn(
             for norm in earlier:
                 norm.__class__, norm.seen, norm.training = _Estimating, 0, True
             count = 0
-            for batch in with_progress(as_batches(batches), "Estimating BN statistics", progress):
-                (forward or run_batch)(model, batch)
-                count += 1
-            statistics = [each for norm in earlier for each in (norm.running_mean, norm.running_var)]
-            for each in statistics if is_distributed() else ():
-                torch.distributed.all_reduce(each.div_(torch.distributed.get_world_size()))
-            if not count or not all(each.isfinite().all() for each in statistics):
-                raise CalibrationError("The data is empty, or gives NaN or infinity. The statistics are as they were.")
+            try:
+                for batch in with_progress(as_batches(batches), "Estimating BN statistics", progress):
+                    (forward or run_batch)(model, batch)
+                    count += 1
+            except Exception:
+                gather(None)  # The other ranks are waiting for this one.
+                raise
+            _pool(list(earlier), count)
         except BaseException:
             for norm, (_, mean, variance) in earlier.items():
                 norm.running_mean.copy_(mean)
@@ -90,3 +95,22 @@ def reestimate_bn(
             for norm, (cls, *_) in earlier.items():
                 norm.__class__ = cls
                 vars(norm).pop("seen", None)
+
+
+def _pool(norms: list[Any], batches: int) -> None:
+    """Give each BN the average over all ranks, or raise on all ranks. A BN that no data reached is left alone."""
+    mine = [(norm.seen, torch.stack([norm.running_mean, norm.running_var]).cpu().double()) for norm in norms]
+    ranks = gather((batches, mine))
+    if None in ranks:
+        raise CalibrationError(f"The data failed on rank {ranks.index(None)}. The statistics are as they were.")
+    unusable = CalibrationError("The data is empty, or gives NaN or infinity. The statistics are as they were.")
+    if not any(count for count, _ in ranks):
+        raise unusable
+    for index, norm in enumerate(norms):
+        if parts := [found[index] for _, found in ranks if found[index][0]]:
+            total = sum(seen for seen, _ in parts)
+            pooled = torch.stack([statistics * (seen / total) for seen, statistics in parts]).sum(0)
+            if not pooled.isfinite().all():
+                raise unusable
+            norm.running_mean.copy_(pooled[0])
+            norm.running_var.copy_(pooled[1])
