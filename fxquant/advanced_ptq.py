@@ -36,8 +36,8 @@ def ptq_reconstruction(
     for name in set(graph_module_list or ()) - dict(fitted.named_modules()).keys():
         raise unknown("module", name, dict(fitted.named_modules()))
     Switch(quantize="").apply(fitted)
-    reference, journal = copy_model(require_quantizing(fitted)), Journal(fitted, recipe)
-    sample = Sample.of(fitted, cali_data, forward, most_bytes=recipe.memory_mib * 2**20 / 4)
+    reference, journal = copy_model(require_quantizing(fitted)), Journal(fitted, recipe, graph_module_list or ())
+    sample = Sample.of(fitted, journal.reading(cali_data, forward), forward, most_bytes=recipe.memory_mib * 2**20 / 4)
 
     def wanted(layer: str) -> bool:
         listed = not graph_module_list or any(f"{layer}.".startswith(f"{name}.") for name in graph_module_list)

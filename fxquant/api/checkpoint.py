@@ -1,8 +1,8 @@
 """A prepared model as one safetensors file: its state dict, and the recipe by which to prepare it again.
 
-The file's metadata holds, under "fxquant", JSON with these keys (format 1):
+The file's metadata holds, under "fxquant", JSON with these keys (format 2):
 
-    format      1
+    format      2
     backend     the backend's name
     config      prepare_custom_config_dict, with classes and functions by name
     defaults    the backend's weight and activation settings, so that later changes to them alter nothing
@@ -10,12 +10,21 @@ The file's metadata holds, under "fxquant", JSON with these keys (format 1):
     code        the arguments that were code, and must be passed to ``load`` again
     training    the names of the modules in train mode
     aliases     for tensors that are tied, the name under which each is stored
+    accuracy    what ``quantize`` measured, or null
+    added       the modules that were put in after preparing
+
+Under "fxquant_sha256" stands the checksum of that text and of all tensors (``utils/checksums.py``).
+
+Format 1 has no checksum, "accuracy" or "added", and other names for the quantizers of untraced code. Those are
+converted as the state dict is loaded (``custom_quantizer/format1.py``).
 """
 
 import dataclasses
+import itertools
 import json
 import os
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -25,16 +34,19 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxquant.config import QuantizerSettings
+from fxquant.custom_quantizer.added import added_layers
+from fxquant.custom_quantizer.plan import Plan
 from fxquant.custom_quantizer.record import record_of
 from fxquant.custom_quantizer.registry import get_backend
 from fxquant.errors import CheckpointError, ConfigError
 from fxquant.prepare_by_platform import prepare_by_platform
 from fxquant.scheme import QuantizeScheme
+from fxquant.utils.checksums import checksum
 from fxquant.utils.files import staged
-from fxquant.utils.modules import unwrap
+from fxquant.utils.modules import copy_model, join, unwrap
 
-FORMAT = 1
-_KEY = "fxquant"
+FORMAT = 2
+_KEY, _CHECKSUM = "fxquant", "fxquant_sha256"
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -66,11 +78,14 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         "code": record.custom_code,
         "training": [name for name, module in model.named_modules() if module.training],
         "aliases": aliases,
+        "accuracy": record.accuracy and dict(record.accuracy),
+        "added": _added_modules(model, record.plan),
     }
     try:
-        metadata = {_KEY: json.dumps(recipe)}
+        text = json.dumps(recipe)
     except TypeError as error:
         raise CheckpointError(f"The config cannot be saved: {error}. Use plain values in it.") from error
+    metadata = {_KEY: text, _CHECKSUM: checksum(tensors.items(), text)}
     with staged(path.parent) as folder:
         (file := folder / path.name).touch()
         mode = file.stat().st_mode  # safetensors would make it unreadable for everyone else.
@@ -81,6 +96,16 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
                 f"Cannot write '{path}': {error}. Free some space, or choose another folder."
             ) from error
         file.chmod(mode)
+
+
+def _added_modules(model: nn.Module, plan: Plan) -> list[str]:
+    """Return the largest modules that hold an added layer and nothing that was prepared."""
+
+    def is_new(path: str) -> bool:
+        return not any(hasattr(type(each), "float_class") for each in model.get_submodule(path).modules())
+
+    paths = (itertools.accumulate(layer.split("."), join) for layer in added_layers(model, plan))
+    return sorted({next(filter(is_new, ancestors)) for ancestors in paths})
 
 
 def load(
@@ -107,25 +132,43 @@ def load(
     except ConfigError as error:
         raise CheckpointError(f"{wrong_model}, or needs something registered first: {error}") from error
 
-    own = model.state_dict(keep_vars=True)
-    faults = [
-        f"{name} has shape {list(state[name].shape)} in the file and {list(value.shape)} here"
-        for name, value in own.items()
-        if name in state and state[name].shape != value.shape
-    ]
-    if not faults:
-        for name in own.keys() & state.keys():
-            own[name].data = own[name].data.to(state[name].dtype)
-        outcome = model.load_state_dict(state, strict=False)
-        faults = [f"the file lacks {name}" for name in outcome.missing_keys]
-        faults += [f"the model lacks {name}" for name in outcome.unexpected_keys]
+    for name in recipe.get("added", ()):
+        try:
+            model.set_submodule(name, copy_model(float_model.get_submodule(name)))
+        except AttributeError:
+            raise CheckpointError(f"{wrong_model}: the model lacks {name}. Pass the same architecture.") from None
+    faults = _load_state(model, state)
     if faults:
         more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
         raise CheckpointError(f"{wrong_model}: {'; '.join(faults[:3])}{more}. Pass the same architecture.")
     training = set(recipe["training"])
     for name, module in model.named_modules():
         module.training = name in training
+    dataclasses.replace(record_of(model), accuracy=recipe.get("accuracy")).attach_to(model)
     return model
+
+
+def _load_state(model: nn.Module, state: dict[str, Tensor]) -> list[str]:
+    """Load ``state`` in its own dtypes, and return what does not fit."""
+    faults: list[str] = []
+
+    def compare(module: nn.Module, state: dict[str, Tensor], prefix: str, *details: object) -> None:
+        # By now the model's own hooks have renamed keys, and made or dropped its optional buffers.
+        for name, own in (*module.named_parameters(prefix[:-1], False), *module.named_buffers(prefix[:-1], False)):
+            if name in state and state[name].shape != own.shape:
+                faults.append(f"{name} has shape {list(state[name].shape)} in the file and {list(own.shape)} here")
+            elif name in state:
+                own.data = own.data.to(state[name].dtype)
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_load_state_dict_pre_hook(compare))
+        try:
+            outcome = model.load_state_dict(state, strict=False)
+        except RuntimeError as error:
+            return faults or [" ".join(str(error).split())]
+    missing = [f"the file lacks {name}" for name in outcome.missing_keys]
+    return missing + [f"the model lacks {name}" for name in outcome.unexpected_keys]
 
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -133,17 +176,21 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         raise CheckpointError(f"There is no file '{path}'.")
     try:
         with safetensors.safe_open(path, "pt") as file:
-            text = (file.metadata() or {}).get(_KEY)
+            metadata = file.metadata() or {}
             state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-        recipe = json.loads(text or "null")
+        recipe = json.loads(metadata.get(_KEY, "null"))
     except (safetensors.SafetensorError, json.JSONDecodeError) as error:
         raise CheckpointError(
             f"'{path}' is cut short, damaged or not a safetensors file ({error}). Copy it again."
         ) from error
-    if recipe is None:
+    if recipe is None and _CHECKSUM not in metadata:
         raise CheckpointError(f"'{path}' was not written by fxquant.save. Load plain weights with load_state_dict.")
-    if recipe["format"] > FORMAT:
-        raise CheckpointError(f"'{path}' has format {recipe['format']}, from a later fxquant. Upgrade to open it.")
+    number = recipe.get("format") if isinstance(recipe, dict) else None
+    if isinstance(number, int) and number > FORMAT:
+        raise CheckpointError(f"'{path}' has format {number}, from a later fxquant. Upgrade to open it.")
+    has_checksum = number != 1 or _CHECKSUM in metadata
+    if has_checksum and metadata.get(_CHECKSUM) != checksum(state.items(), metadata.get(_KEY, "")):
+        raise CheckpointError(f"'{path}' is damaged or has been edited: its checksum does not match. Copy it again.")
     return recipe, state | {alias: state[name] for alias, name in recipe["aliases"].items()}
 
 

@@ -1,12 +1,12 @@
 """Fuses, plans and inserts over all parts of a captured model."""
 
-import inspect
 from collections.abc import Iterator
 from dataclasses import replace
 
 from torch import Tensor, fx, nn
 
 from fxquant.custom_quantizer.inserter import equip_layer, insert
+from fxquant.custom_quantizer.missed import after_loading
 from fxquant.custom_quantizer.plan import OpPlan, Plan, TensorPlan, Untraced
 from fxquant.custom_quantizer.planner import check_selectors, plan_region, reaching
 from fxquant.custom_quantizer.rules import Rules, function_name
@@ -21,8 +21,9 @@ from fxquant.graph.layout import use_channels_last
 from fxquant.graph.ops import ARITHMETIC, LAYERS, PRODUCTS, Kind, module_op
 from fxquant.graph.patches import patches_as_products
 from fxquant.graph.simplify import remove_unused_reads
+from fxquant.graph.untraced import FloatLayer
 from fxquant.nn.layer import QuantizedLayer, weight_axis, weight_shape
-from fxquant.utils.modules import device_of, join
+from fxquant.utils.modules import device_of, extend, join
 
 
 def quantize_capture(found: Capture, rules: Rules) -> Plan:
@@ -65,10 +66,11 @@ def quantize_capture(found: Capture, rules: Rules) -> Plan:
                 equip_layer(module, op, rules.backend)
         if isinstance(module, QuantizedLayer) and module in found.exposed:
             module.sites = sites(path, path in edges, input_channels(module)).train(module.training)
+        elif module in found.exposed and (spelling := module_op(module)) and spelling.kind in LAYERS:
+            extend(module, FloatLayer)
     for module in found.python:
-        listed = rules.config.preserve_attr.get(found.paths[module], ())
-        methods = tuple(name for name in listed if inspect.isfunction(inspect.getattr_static(type(module), name, None)))
-        intercept(module, sites(found.paths[module]), tuple(name for name in methods if name != "forward"))
+        intercept(module, sites(found.paths[module]))
+    found.model.register_load_state_dict_post_hook(after_loading)
     notes = {path: _note(module, declined.get(module)) for module, path in found.paths.items()}
     ops = [replace(op, note=notes.get(op.name, "")) for op in ops]
     return Plan(rules.backend.name, tuple(ops), tuple(tensors), tuple(untraced))

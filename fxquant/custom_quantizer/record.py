@@ -2,16 +2,15 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
+from fxquant.custom_quantizer.added import current_plan
 from fxquant.custom_quantizer.plan import Plan
 from fxquant.custom_quantizer.rules import Rules
-from fxquant.custom_quantizer.sites import Site, Sites
 from fxquant.errors import ConfigError
-from fxquant.nn import QuantizedLayer
 from fxquant.utils.modules import unwrap
 
 _ATTRIBUTE = "_fxquant_record"
@@ -51,16 +50,7 @@ def get_plan(model: nn.Module) -> Plan:
 
     Functional operations in untraced code appear once the model has run.
     """
-    plan, model = record_of(model).plan, unwrap(model)
-    own_calls = {module.sites for module in model.modules() if isinstance(module, QuantizedLayer)}
-    keepers = [module for module in model.modules() if isinstance(module, Sites) and module not in own_calls]
-    found = [site.plan for sites in keepers for site in sites.children() if isinstance(site, Site)]
-    # A layer left in float shows up again as the call inside it. One whose weight only a functional call uses is
-    # listed as that call.
-    found = [op for op in found if not (op.reason and op.weight_owner in {each.name for each in plan.float_ops})]
-    borrowed = {op.weight_owner for op in (*found, *plan.ops) if op.weight_owner != op.name}
-    ops = [op for op in plan.ops if op.node or op.name not in borrowed]
-    return replace(plan, ops=(*ops, *found))
+    return current_plan(unwrap(model), record_of(model).plan)
 
 
 def get_config(model: nn.Module) -> dict[str, Any]:

@@ -1,42 +1,72 @@
 """The quantizers of untraced code, made as its calls are first seen, by the same table and rules as a graph's.
 
-A site's name holds all that is needed to make it again, so loading a state dict restores it:
-``<kind>@<location>`` or ``<kind>@<location>@<weight's name>@<channels>``, with dashes for dots. For a scheme with
-blocks the weight's other sizes follow.
+A site's name holds all that is needed to make it again, so loading a state dict restores it: ``<kind>@<number>``,
+or ``<kind>@<number>@<weight's name>@<channels>`` with dashes for dots. For a scheme with blocks the weight's other
+sizes follow. The number counts the calls of that kind and weight in the order in which they were first seen, so
+nothing in a name depends on the source. ``matching.py`` decides which call a site belongs to.
 """
 
 import functools
+import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from fxquant.custom_quantizer import format1
 from fxquant.custom_quantizer.factory import build_quantizer
+from fxquant.custom_quantizer.matching import Claims
+from fxquant.custom_quantizer.missed import MakesQuantizers, mark_missed
 from fxquant.custom_quantizer.plan import OpPlan
 from fxquant.custom_quantizer.planner import operand_axis
 from fxquant.custom_quantizer.rules import Rules
-from fxquant.errors import ExportError
+from fxquant.errors import CheckpointError, ExportError
+from fxquant.graph import places
 from fxquant.graph.ops import LAYERS, Kind, Op
-from fxquant.graph.untraced import call_location, paused
+from fxquant.graph.places import Place
+from fxquant.graph.untraced import Call, Source, paused, running_call
 from fxquant.nn import QuantizedAttention, QuantizedLayer, QuantizedWeights
 from fxquant.nn.reuse import reused
 from fxquant.observer import RangeObserver
 from fxquant.utils.modules import join
+from fxquant.utils.ranges import quantizers
 from fxquant.utils.replicas import original_of, replicate
-from fxquant.utils.state import Switch, SwitchKeeper
+from fxquant.utils.state import Switch
 
 _INPUT = "input{}_post_act_fake_quantizer"
 
 
-class Site(nn.Module):
-    """The quantizers around one call."""
+class Key(NamedTuple):
+    """What a site's name says besides its number. Only sites with equal keys can stand in for each other."""
 
-    def __init__(self, plan: OpPlan, rules: Rules, operands: int, input_channels: tuple[int | None, int]) -> None:
+    kind: Kind
+    weight: str = ""  # The name of a functional call's weight.
+    shape: tuple[int, ...] = ()  # Its output channels first.
+
+    @classmethod
+    def parse(cls, name: str) -> tuple["Key", int]:
+        kind, number, *weight = name.split("@")
+        return cls(Kind(kind), "".join(weight[:1]).replace("-", "."), tuple(map(int, weight[1:]))), int(number)
+
+    def name(self, number: int) -> str:
+        weight = (self.weight.replace(".", "-"), *self.shape) if self.weight else ()
+        return "@".join(map(str, (self.kind.value, number, *weight)))
+
+
+class Site(nn.Module):
+    """The quantizers around one call, and the place of that call."""
+
+    def __init__(
+        self, name: str, plan: OpPlan, rules: Rules, operands: int, input_channels: tuple[int | None, int]
+    ) -> None:
         super().__init__()
+        self.key, self.number = Key.parse(name)
         self.plan = plan
+        self.place: Place = ()
+        self.loaded = False  # Whether the place comes from a state dict, and so perhaps from other source.
         if plan.weight is not None:
             quantizer = build_quantizer(plan.weight, plan.axis, plan.channels, for_weight=True)
             self.weights = QuantizedWeights(quantizer, rules.backend.bias_bit, plan.axis or 0, plan.weight_owner or "")
@@ -54,6 +84,14 @@ class Site(nn.Module):
         elif rules.backend.table:
             self.output_post_act_range = RangeObserver()
 
+    @property
+    def label(self) -> str:
+        return self.plan.name
+
+    @property
+    def calibrated(self) -> bool:
+        return all(each.calibrated for each in quantizers(self).values())
+
     def input(self, index: int) -> Any:
         return self._modules.get(_INPUT.format(index))
 
@@ -61,53 +99,49 @@ class Site(nn.Module):
         last = self._modules.get("output_post_act_fake_quantizer") or self._modules.get("output_post_act_range")
         return result if last is None else last(result)
 
+    def get_extra_state(self) -> Tensor:
+        return places.to_tensor(self.place)
 
-class Sites(SwitchKeeper):
-    """The sites of one Python forward, one opaque function, or one layer that untraced code calls."""
+    def set_extra_state(self, state: Tensor) -> None:
+        if (place := places.from_tensor(state)) != self.place:
+            self.place, self.loaded = place, True
+
+
+class Sites(MakesQuantizers):
+    """The sites of one Python forward, one opaque function, or one layer that untraced code calls.
+
+    Only those of a layer are given ``input_channels``: the axis of its input's channels, and their number.
+    """
 
     anchor: Tensor
     closed = False  # Whether a call that has not been seen is an error, as it is in an export.
 
     def __init__(
-        self, path: str, rules: Rules, edge: bool = False, input_channels: tuple[int | None, int] = (None, 1)
+        self, path: str, rules: Rules, edge: bool = False, input_channels: tuple[int | None, int] | None = None
     ) -> None:
         super().__init__()
         self.path, self.rules, self.edge, self.input_channels = path, rules, edge, input_channels
+        self.waiting: frozenset[tuple[Kind, str]] = frozenset()  # The products that only these methods have made.
         self.register_buffer("anchor", torch.zeros(1, dtype=torch.uint8), persistent=False)  # It follows .to().
 
     def call_layer(self, layer: QuantizedLayer, x: Tensor, output_size: list[int] | None) -> Tensor:
-        kind = Kind.LINEAR if isinstance(layer, nn.Linear) else Kind.DECONV if layer.transposed else Kind.CONV
-        name = f"{kind.value}@{call_location()}@"
+        key = Key(Kind.LINEAR if isinstance(layer, nn.Linear) else Kind.DECONV if layer.transposed else Kind.CONV)
+        call = running_call()
         with paused():
-            site = self.site(name)
+            site = self._find(key, call) or self._add(key, call)
             x = x if site.input(0) is None else site.input(0)(x)
             unfolded = functools.partial(layer.operands, layer.weight, layer.bias, site.input(0))
             operands = reused(layer, site.input(0), (), unfolded)
             return site.finish(layer.product(x, operands, site.input(0), output_size))
 
     def call_function(
-        self,
-        function: Any,
-        op: Op,
-        args: list[Any],
-        kwargs: dict[str, Any],
-        location: str,
-        source_of: Callable[[Any], str | None],
+        self, function: Any, op: Op, args: list[Any], kwargs: dict[str, Any], source_of: Callable[[Any], Source | None]
     ) -> Any:
         operands = [args[index] for index in op.operands if index < len(args)]
         if len(operands) < len(op.operands) or not all(torch.is_tensor(x) and x.is_floating_point() for x in operands):
             return function(*args, **kwargs)
-        name, channels = f"{op.kind.value}@{location}", 1
-        weight_name = source_of(operands[1])
-        axis = operand_axis(op.kind, operands[1].dim()) if weight_name and function is not torch.einsum else None
-        if weight_name and axis is not None:
-            channels = operands[1].shape[axis]
-            # One call can meet differently sized slices of a parameter.
-            name += f"@{weight_name.replace('.', '-')}@{channels}"
-            if self.rules.settings(weight_name.rpartition(".")[0]).weight.scheme.block_size:
-                name += "".join(f"@{size}" for size in operands[1].movedim(axis, 0).shape[1:])
-        site = self.site(name)
-        if site.plan.reason:
+        site = self._functional_site(function, op.kind, operands, [source_of(each) for each in operands])
+        if site is None or site.plan.reason:
             return function(*args, **kwargs)
         for position, index in enumerate(op.operands):
             if (quantizer := site.input(position)) is not None:
@@ -124,53 +158,172 @@ class Sites(SwitchKeeper):
             return product + args[0] * beta if (beta := kwargs.get("beta", 1)) else product
         return site.finish((site.attention if op.kind is Kind.ATTENTION else function)(*args, **kwargs))
 
-    def site(self, name: str) -> Any:
-        """The site called ``name``, made now if it is new."""
-        if name not in self._modules and self.is_replica:
+    def _functional_site(self, function: Any, kind: Kind, operands: list[Tensor], sources: list[Source | None]) -> Any:
+        """Return the site of a functional product, or None if it runs in float without one."""
+        if any(source and source.in_float for source in sources):
+            return None
+        key, weight = Key(kind), sources[1]
+        axis = operand_axis(kind, operands[1].dim()) if weight and function is not torch.einsum else None
+        if weight and axis is not None:
+            blocks = self.rules.settings(weight.name.rpartition(".")[0]).weight.scheme.block_size
+            # One call can meet differently sized slices of a parameter.
+            key = Key(kind, weight.name, tuple(operands[1].movedim(axis, 0).shape[: None if blocks else 1]))
+        call = running_call()
+        assert call.invocation is not None
+        if site := self._find(key, call) or self._kept_by_a_caller(key, call):
+            return site
+        if all(sources) and not call.invocation.in_forward:
+            return None  # A method computes a weight, as in merging an adapter.
+        if self.switch.observe is None or self.switch.quantize is not None:  # This is no calibration.
+            if any(source and source.added for source in sources):
+                return None
+            if not (key.weight or call.invocation.in_forward or self.closed):  # It may be a loss or a metric.
+                self.waiting |= {(kind, call.invocation.method)}
+                return None
+        return self._add(key, call)
+
+    def _claims(self, call: Call) -> Claims:
+        fresh = Claims(self.switch.observe is not None)
+        return fresh if call.invocation is None else call.invocation.claims.setdefault(self, fresh)
+
+    def _sites(self, key: Key | None = None) -> list[Site]:
+        return [site for site in self._modules.values() if isinstance(site, Site) and key in (None, site.key)]
+
+    def _find(self, key: Key, call: Call) -> Any:
+        return self._claims(call).find(self._sites(key), call, bool(key.weight or self.input_channels))
+
+    def _kept_by_a_caller(self, key: Key, call: Call) -> Site | None:
+        """In format 1, the products of a method other than forward belonged to the module that called it."""
+        caller = call.invocation and call.invocation.caller
+        while caller:
+            for site in caller.sites._sites(key):
+                if format1.is_old(site.place) and format1.name_match(site.place, call, past_methods=True):
+                    return site
+            caller = caller.caller
+        return None
+
+    def _add(self, key: Key, call: Call) -> Any:
+        if self.is_replica:
             with original_of(self) as original, torch.inference_mode(False):
-                self._modules[name] = replicate(original.site(name), self.anchor.device)
-        elif name not in self._modules:
-            with torch.inference_mode(False):
-                site = self._build(name).to(self.anchor.device).train(self.training)
-                self.switch.apply(site)
-            # A call that stays in float has no state, so a checkpoint does not bring its site back.
-            if self.closed and site.state_dict():
-                raise ExportError(
-                    f"The call {join(self.path, name)!r} is not calibrated. Call fxquant.calibrate(model, batches) "
-                    "before exporting, with data that takes the same path through the model as the example input."
-                )
-            # Sorted, so that all ranks and all copies list their parameters in one order.
-            self._modules = dict(sorted({**self._modules, name: site}.items()))
-        return self._modules[name]
+                site = next((each for each in original._sites(key) if places.is_same(each.place, call.place)), None)
+                site = replicate(site or original._make(key, call), self.anchor.device)
+            self._register(key.name(site.number), site)
+        else:
+            site = self._make(key, call)
+        self._claims(call).taken[site] = call.place
+        return site
+
+    def _make(self, key: Key, call: Call) -> Site:
+        numbers = {site.number for site in self._sites() if site.key[:2] == key[:2]}
+        name = key.name(next(number for number in itertools.count() if number not in numbers))
+        site = self._build(name)
+        if self.closed and quantizers(site):
+            raise ExportError(
+                f"The call {site.label!r} is not calibrated. Call fxquant.calibrate(model, batches) "
+                "before exporting, with data that takes the same path through the model as the example input."
+            )
+        if self.switch.observe is None and self.switch.quantize is not None and site.plan.activation:
+            self._refuse_if_loaded(site, call)
+        site.place = call.place
+        self.waiting -= {(key.kind, call.invocation and call.invocation.method)}
+        return self._register(name, site)
+
+    def _refuse_if_loaded(self, new: Site, call: Call) -> None:
+        """A loaded model makes no range, except where training takes a path that its source has always had."""
+        saved = [site for site in self._sites() if site.loaded]
+        edited = any(places.was_edited(site.place, call.place) and not format1.is_old(site.place) for site in saved)
+        if edited or (self.loaded and not self.training):
+            others = f"only for {', '.join(repr(site.label) for site in saved)}" if saved else "nor for any other there"
+            raise CheckpointError(
+                f"The loaded state has no range for the call {new.label!r}, {others}. Either calibration never took "
+                "this path, or the model's source or library has changed since. Call fxquant.calibrate(model, batches)."
+            )
+
+    def site(self, name: str, place: Place = ()) -> Site:
+        """Return the site called ``name``, which is made at ``place`` if it is new."""
+        if name not in self._modules:
+            self._register(name, self._build(name)).place = place
+        return self._modules[name]  # type: ignore[return-value]
+
+    def _register(self, name: str, site: Site) -> Site:
+        # Sorted, so that all ranks and all copies list their parameters in one order.
+        self._modules = dict(sorted({**self._modules, name: site}.items(), key=lambda item: _order(item[0])))
+        return site
 
     def _build(self, name: str) -> Site:
-        kind_name, location, *weight = name.split("@")
-        kind, own_layer = Kind(kind_name), weight == [""]
-        functional_weight = bool(weight) and not own_layer
-        owner = weight[0].replace("-", ".").rpartition(".")[0] if functional_weight else self.path
-        label = join(self.path, f"{kind_name}@{location}")
-        shape = [int(size) for size in weight[1:]] if functional_weight else None
-        reason = (
-            None
-            if own_layer
-            else self.rules.unsupported(kind, owner, shape, 0) or self.rules.exclusion(owner, kind_name)
-        )
-        settings = self.rules.settings(owner, self.edge)
+        key, number = Key.parse(name)
+        kind, own_layer = key.kind, self.input_channels is not None
+        owner = key.weight.rpartition(".")[0] if key.weight else self.path
+        label = self._label(key, number)
+        subject = owner if own_layer else label
+        reason = None
+        if not own_layer:
+            reason = self.rules.unsupported(kind, label, key.shape or None, 0, owner=owner)
+            reason = reason or self.rules.exclusion(label, kind.value, owner=owner)
+        settings = self.rules.settings(subject, self.edge, owner=owner)
         if reason:
             plan = OpPlan(label, kind, reason=reason)
-        elif shape:
-            channels = settings.weight_scales(shape, 0)
+        elif key.weight:
+            channels = settings.weight_scales(key.shape, 0)
             plan = OpPlan(label, kind, None, settings.weight, settings.input, operand_axis(kind, 2), channels)
         else:
             plan = OpPlan(label, kind, activation=settings.input)
-        plan = replace(plan, weight_owner=owner if functional_weight else None)
-        operands = 1 if weight else 3 if kind is Kind.ATTENTION else 2
-        return Site(plan, self.rules, operands, self.input_channels)
+        plan = replace(plan, weight_owner=owner if key.weight else None)
+        operands = 1 if key.weight or own_layer else 3 if kind is Kind.ATTENTION else 2
+        with torch.inference_mode(False):
+            site = Site(name, plan, self.rules, operands, self.input_channels or (None, 1))
+            self.switch.apply(site.to(self.anchor.device).train(self.training))
+        if self.loaded is not None:
+            mark_missed(site, bool(self.loaded), label)
+        return site
+
+    def _label(self, key: Key, number: int) -> str:
+        """Return the name that the plan shows, and by which a config selects the call."""
+        weight = key.weight.removeprefix(f"{self.path}.").replace(".", "-")
+        return join(self.path, "@".join(filter(None, (key.kind.value, weight, str(number)))))
+
+    def plans(self) -> list[OpPlan]:
+        """Return the plan of each functional product seen so far."""
+        reason = "calibration did not run this method"
+        waiting = [OpPlan(join(self.path, f"{kind.value}@{name}"), kind, reason=reason) for kind, name in self.waiting]
+        own = [] if self.input_channels else [site.plan for site in self._sites()]
+        return own + sorted(waiting, key=lambda op: op.name)
+
+    def places(self) -> dict[str, Place]:
+        return {site.key.name(site.number): site.place for site in self._sites()}
+
+    def agree_on_sites(self, models: Iterable[Mapping[str, Place]]) -> None:
+        """Make and number the sites as all copies of the model will that are given the same ``places()`` of each."""
+        wanted: dict[str, Place] = {}
+        for name, place in (item for each in models for item in each.items()):
+            key, number = Key.parse(name)
+            known = [(*Key.parse(other), there) for other, there in wanted.items()]
+            if not any(other == key and places.is_same(there, place) for other, _, there in known):
+                used = {taken for other, taken, _ in known if other[:2] == key[:2]}
+                wanted[key.name(next(free for free in itertools.count(number) if free not in used))] = place
+        own, self._modules = self._sites(), {}
+        for name, place in wanted.items():
+            site = self.site(name, place)
+            for earlier in own:
+                same_settings = replace(earlier.plan, name=site.label) == site.plan
+                if earlier.key == site.key and places.is_same(earlier.place, place) and same_settings:
+                    earlier.number, earlier.plan = site.number, site.plan
+                    self._register(name, earlier)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        format1.migrate(state_dict, prefix)
+        saved = set()
         for key, value in state_dict.items():
-            if found := re.match(rf"{re.escape(prefix)}(\w+@[^.]+)\.", key):
-                self.site(found[1])
+            if found := re.match(rf"{re.escape(prefix)}(\w+@\d+(?:@[^.]+)?)\.", key):
+                saved.add(self.site(found[1]))
                 if key.endswith("observer_enabled") and not value:
                     self.switch = Switch(quantize="")
+        for name, site in self.named_children():
+            if site not in saved and not any(each.calibrated for each in quantizers(site).values()):
+                site.state_dict(destination=state_dict, prefix=f"{prefix}{name}.")  # It has nothing to lose.
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _order(name: str) -> tuple[str, int, str]:
+    key, number = Key.parse(name)
+    return key.kind.value, number, name

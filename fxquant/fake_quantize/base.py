@@ -1,5 +1,6 @@
 """What all fake quantizers share: an observer, two switches and a grid."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -35,6 +36,8 @@ class FakeQuantize(KeepsPrecision):
 
     needs_calibration: ClassVar[bool] = True
     scheme_needs: ClassVar[dict[str, Any]] = {}  # What choosing this class sets in the scheme.
+    # What evaluation does instead of taking a range from its first input, if calibration did not come here.
+    without_range: "Callable[[FakeQuantize, Tensor], Tensor] | None" = None
     scale: Tensor
     zero_point: Tensor
     gain: Tensor | None
@@ -77,6 +80,8 @@ class FakeQuantize(KeepsPrecision):
             return x
         if not x.numel():
             return x
+        if self.without_range and self.quantizing and not (self.observations or self.observing or self.training):
+            return self.without_range(self, x)
         gain = self.gain
         if gain is not None:
             x = self.amplified(x)

@@ -12,7 +12,6 @@ import torch
 TORCH = str(Path(torch.__file__).parent / "_")[:-1]
 _FXQUANT = str(Path(__file__).parent.parent / "_")[:-1]
 _PYTHON = str(Path(inspect.__file__).parent / "_")[:-1]
-_CALLS = frozenset({"CALL", "CALL_KW", "CALL_METHOD", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_FUNCTION_EX"})
 
 
 @functools.cache
@@ -33,21 +32,6 @@ def instruction_at(frame: FrameType, ahead: int = 0) -> dis.Instruction:
     """The instruction that ``frame`` is executing, or one further ahead."""
     listed, offsets = instructions(frame.f_code)
     return listed[min(bisect.bisect_right(offsets, frame.f_lasti) - 1 + ahead, len(listed) - 1)]
-
-
-@functools.lru_cache(maxsize=4096)
-def _call_ends(code: CodeType) -> list[int]:
-    listed, offsets = instructions(code)
-    return [
-        end
-        for each, end in zip(listed, offsets[1:], strict=False)
-        if each.opname in _CALLS or each.opname == "BINARY_MATRIX_MULTIPLY" or each.argrepr == "@"
-    ]
-
-
-def call_number(frame: FrameType) -> int:
-    """Which of its function's calls ``frame`` is in. Unlike a line number, it survives comments and reformatting."""
-    return bisect.bisect_right(_call_ends(frame.f_code), frame.f_lasti)
 
 
 def reachable_instructions(cls: type, method: str) -> list[dis.Instruction]:

@@ -193,7 +193,7 @@ def wrap_opaque_functions(region: Region) -> list[tuple[PythonCall, str]]:
     return wrapped
 
 
-def intercept(module: nn.Module, sites: nn.Module, methods: tuple[str, ...]) -> None:
-    """Send the products in the Python forward of ``module``, and in its other ``methods``, to ``sites``."""
+def intercept(module: nn.Module, sites: nn.Module) -> None:
+    """Send the products in the Python forward of ``module``, and in its other methods, to ``sites``."""
     path = attach(module, "sites", sites)
-    vars(extend(module, PythonForward, methods))["_sites_path"] = path
+    vars(extend(module, PythonForward))["_sites_path"] = path

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fxquant.errors import CalibrationError, ConfigError
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.observer import Observer, RangeObserver
-from fxquant.ptq.settling import find_training_sites, freeze_bypassed, share_first_step
+from fxquant.ptq.settling import find_training_sites, settle, share_first_step
 from fxquant.utils.batches import run_batch
 from fxquant.utils.modules import evaluating, unwrap
 from fxquant.utils.progress import with_progress
@@ -73,7 +73,7 @@ def calibrate(
         Switch(quantize="").apply(inner)
     if number >= 0:
         find_training_sites(inner, lambda copy: (forward or run_batch)(copy, snapshot(batch)))
-    freeze_bypassed(inner)
+    settle(inner)
     if together:
         share_first_step(inner)
     return model

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxquant.custom_quantizer.missed import mark_missed
 from fxquant.custom_quantizer.sites import Site, Sites
 from fxquant.graph.bytecode import reachable_instructions
 from fxquant.graph.traced import TracedForward
@@ -33,11 +34,27 @@ def find_training_sites(model: nn.Module, run: Callable[[nn.Module], Any]) -> No
     with contextlib.suppress(Exception), torch.no_grad(), random_state_kept():
         run(copy)
     for path, sites in copy.named_modules():
-        for name in sites._modules if isinstance(sites, Sites) else ():
-            model.get_submodule(path).site(name)  # type: ignore[operator]
+        for name, place in sites.places().items() if isinstance(sites, Sites) else ():
+            model.get_submodule(path).site(name, place)  # type: ignore[operator]
 
 
-def freeze_bypassed(model: nn.Module) -> None:
+def settle(model: nn.Module) -> None:
+    """Decide what the quantizers without a range do, and which quantizers train."""
+    mark_missed(model, loaded=False)
+    _freeze_bypassed(model)
+    _freeze_outside_adapters(model)
+
+
+def _freeze_outside_adapters(model: nn.Module) -> None:
+    """PEFT saves its adapters alone, so a scale that trained elsewhere would be lost with every checkpoint."""
+    if any(isinstance(vars(each).get("peft_config"), dict) for each in model.modules()):
+        layers = (each for each in model.modules() if isinstance(each, QuantizedLayer) and each.weight.requires_grad)
+        saved = {quantizer for layer in layers for quantizer in quantizers(layer).values()}
+        for quantizer in set(quantizers(model).values()) - saved:
+            quantizer.requires_grad_(False)
+
+
+def _freeze_bypassed(model: nn.Module) -> None:
     """DDP waits for a gradient of every trainable parameter, and untraced code may go around some quantizers."""
     borrowed = {site.plan.weight_owner for site in model.modules() if isinstance(site, Site)}
     for module in model.modules():

@@ -72,10 +72,12 @@ def synchronize(model: nn.Module, only: set[str] | None = None) -> None:
     """
     if not is_distributed():
         return
+    chosen = None if only is None else {model.get_submodule(name) for name in only}
+    _agree_on_sites(model)
     mine = {}
     for name, module in model.named_modules():
         observer = module.activation_post_process if isinstance(module, FakeQuantize) else module
-        wanted = getattr(module, "observing", False) if only is None else name in only
+        wanted = getattr(module, "observing", False) if chosen is None else module in chosen
         if wanted and isinstance(observer, Observer):
             flags = {"rejected": observer.rejected, "mask_seen": getattr(module, "mask_seen", None)}
             flags = {key: value for key, value in flags.items() if value is not None and value.item()}
@@ -83,7 +85,7 @@ def synchronize(model: nn.Module, only: set[str] | None = None) -> None:
                 mine[name] = {key: value.cpu() for key, value in (observer.state_dict() | flags).items()}
     everyone = gather(mine)
     for name in dict.fromkeys(name for rank in everyone for name in rank):
-        module = _find(model, name)
+        module = model.get_submodule(name)
         parts = [rank[name] for rank in everyone if name in rank]
         observer = module.activation_post_process if isinstance(module, FakeQuantize) else module
         # What one rank has met holds for all, so that all raise, or all leave a tensor in float.
@@ -97,8 +99,12 @@ def synchronize(model: nn.Module, only: set[str] | None = None) -> None:
             module.refresh()
 
 
-def _find(module: Any, path: str) -> Any:
-    for name in path.split("."):
-        # Another rank may have taken a branch that this one has not.
-        module = module.site(name) if "@" in name else module._modules[name]
-    return module
+def _agree_on_sites(model: nn.Module) -> None:
+    """Ranks may have met the calls of untraced code in another order, or taken other branches."""
+    keepers: dict[str, Any] = {
+        name: each for name, each in model.named_modules() if hasattr(type(each), "agree_on_sites")
+    }
+    everyone = gather({name: keeper.places() for name, keeper in keepers.items()})
+    for name, keeper in keepers.items():
+        if any(rank[name] != everyone[0][name] for rank in everyone):
+            keeper.agree_on_sites([rank[name] for rank in everyone])

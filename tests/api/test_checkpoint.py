@@ -1,3 +1,5 @@
+import inspect
+import json
 from pathlib import Path
 
 import pytest
@@ -7,6 +9,7 @@ from torch import nn
 
 import fxquant
 from fxquant.errors import CheckpointError
+from tests.api import format1_models
 from tests.graph import models
 from tests.helpers import Residual, UNet, assert_deploys, calibrated, images, lively, train
 
@@ -31,8 +34,45 @@ def test_format_1_still_opens():
     expected = safetensors.torch.load_file(FIXTURES / "format1_outputs.safetensors")
     model = fxquant.load(Saved(), FIXTURES / "format1.safetensors")
     stored = safetensors.torch.load_file(FIXTURES / "format1.safetensors")
-    assert all(torch.equal(model.state_dict()[name], value) for name, value in stored.items())
+    assert {value.numpy().tobytes() for value in stored.values()} <= {
+        value.numpy().tobytes() for value in model.state_dict().values()
+    }
     torch.testing.assert_close(model(expected["x"]), expected["y"])
+
+
+def old_model(how, build=format1_models.Everything):
+    """Return the model that the release of format 1 saved. The file's tensors are also a state dict of that release."""
+    path = FIXTURES / "format1_untraced.safetensors"
+    if how == "checkpoint":
+        return fxquant.load(build(), path)
+    config = {"extra_qconfig_dict": {"a_observer": "MinMaxObserver"}}
+    inputs = torch.randn(2, 4, 5) if how == "state dict, after a run" else None
+    model = fxquant.prepare_by_platform(build().eval(), "onnxruntime", config, example_inputs=inputs)
+    with safetensors.safe_open(path, "pt") as file:
+        state, aliases = safetensors.torch.load_file(path), json.loads(file.metadata()["fxquant"])["aliases"]
+    model.load_state_dict(state | {alias: state[name] for alias, name in aliases.items()})
+    return model
+
+
+@pytest.mark.parametrize("how", ["checkpoint", "state dict", "state dict, after a run"])
+@pytest.mark.parametrize("branches", [("small", "large"), ("large", "small")])
+def test_old_names_of_untraced_calls_find_their_ranges(how, branches, tmp_path):
+    expected = safetensors.torch.load_file(FIXTURES / "format1_untraced_outputs.safetensors")
+    model = old_model(how)
+    for (
+        branch
+    ) in branches:  # The second runs from a file of the present format, in which its name is still the old one.
+        with torch.no_grad():
+            torch.testing.assert_close(model(expected["x"], branch == "large"), expected[branch])
+        fxquant.save(model, tmp_path / "again")
+        model = fxquant.load(format1_models.Everything(), tmp_path / "again")
+
+
+def test_old_names_that_an_edit_has_made_ambiguous_are_refused():
+    source, scope = inspect.getsource(format1_models), {"__name__": "edited"}
+    exec(source.replace("        x = self.twice(", "        x.dim(), x.dim(), x.dim()\n        x = self.twice("), scope)
+    with pytest.raises(CheckpointError, match="cannot tell which is which"):
+        old_model("checkpoint", scope["Everything"])(torch.randn(2, 4, 5))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -69,6 +109,33 @@ def test_a_file_cut_short_is_named(path, kept):
     path.write_bytes(path.read_bytes()[:kept])
     with pytest.raises(CheckpointError, match="cut short"):
         fxquant.load(Residual(), path)
+
+
+def test_a_changed_bit_is_noticed_anywhere(path):
+    whole = path.read_bytes()
+    for position in (len(whole) - 1, len(whole) // 2, whole.index(b"freeze_bn"), whole.index(b"backend")):
+        path.write_bytes(whole[:position] + bytes([whole[position] ^ 1]) + whole[position + 1 :])
+        with pytest.raises(CheckpointError, match="checksum"):
+            fxquant.load(Residual(), path)
+
+
+def test_the_measured_accuracy_comes_back(tmp_path):
+    quantized = fxquant.quantize(Attending(), [images()], progress=False)
+    fxquant.save(quantized, tmp_path / "saved")
+    assert fxquant.get_accuracy(fxquant.load(Attending(), tmp_path / "saved")) == fxquant.get_accuracy(quantized) != {}
+
+
+def test_a_hook_of_the_model_may_rename_keys(tmp_path):
+    def rename(module, state, prefix, *details):
+        state[f"{prefix}offset"], state[f"{prefix}shift"] = state[f"{prefix}shift"], state[f"{prefix}offset"]
+
+    models = Attending(), Attending()
+    for model, sizes in zip(models, ((2, 3), (3, 2)), strict=True):
+        model.register_buffer("offset", torch.randn(sizes[0]).half())
+        model.register_buffer("shift", torch.randn(sizes[1]))
+    models[1].register_load_state_dict_pre_hook(rename)
+    fxquant.save(calibrated(models[0]), tmp_path / "saved")
+    torch.testing.assert_close(fxquant.load(models[1], tmp_path / "saved").shift, models[0].offset, rtol=0, atol=0)
 
 
 def test_other_files_are_named(path):

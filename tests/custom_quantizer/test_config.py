@@ -35,7 +35,7 @@ def test_exclusion(config, names):
 def test_exclusion_reaches_untraced_code_and_all_spellings():
     config = {"extra_quantizer_dict": {"exclude_function_type": [operator.matmul]}}
     assert len(float_names(models.Spellings(), config)) == 4 + 1  # One more is never called.
-    assert [name for name in float_names(models.Wrapped(), config) if "@" in name] == ["matmul@hidden_products3"]
+    assert [name for name in float_names(models.Wrapped(), config) if "@" in name] == ["matmul@0"]
     assert float_names(models.ShapeBranch(), {"layers": {"c": {"exclude": True}}})[0] == "c"
 
 

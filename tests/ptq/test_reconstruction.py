@@ -6,6 +6,7 @@ import pytest
 import timm
 import torch
 import torchvision
+from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import fxquant
@@ -13,7 +14,7 @@ from fxquant.advanced_ptq import ptq_reconstruction
 from fxquant.errors import CheckpointError, ConfigError
 from fxquant.graph.traced import regions_of
 from fxquant.ptq.blocks import find_blocks, forward_by_blocks
-from tests.helpers import Residual, UNet, assert_deploys, calibrated, flat, images, lively, snr
+from tests.helpers import Residual, UNet, assert_deploys, calibrated, cbr, flat, images, lively, snr
 from tests.ptq.models import Functional, Mobile, Transformer, smooth
 
 LOW = {
@@ -83,6 +84,32 @@ def test_an_interrupted_run_resumes_to_the_same_result(tmp_path):
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
     with pytest.raises(CheckpointError, match="other settings"):
         reconstructed(prepared, data, max_count=11, checkpoint=path)
+
+
+def test_only_its_own_job_resumes(tmp_path):
+    model, data, path = nn.Sequential(cbr(3, 4), nn.Conv2d(4, 2, 1)).eval(), images(8, 6), tmp_path / "progress"
+
+    def run(model=model, config=LOW, ranges=data, data=data, **options):
+        prepared, settings = calibrated(model, "qdq", config, ranges), {"max_count": 1, "checkpoint": path}
+        return ptq_reconstruction(prepared, data.split(4), settings, progress=False, **options)
+
+    first = run()
+    torch.testing.assert_close(run(data=data[torch.randperm(8)]).state_dict(), first.state_dict(), rtol=0, atol=0)
+    other_statistics = copy.deepcopy(model)
+    other_statistics[0][1].running_mean += 0.01
+    for change, message in (
+        ({"model": other_statistics}, "other weights"),
+        ({"config": None}, "other settings"),
+        ({"graph_module_list": ["1"]}, "other settings"),
+        ({"ranges": data * 3}, "other ranges"),
+        ({"data": images(8, 6)}, "other data"),
+        ({"forward": lambda each, batch: each(batch / 2)}, "other data"),
+    ):
+        with pytest.raises(CheckpointError, match=message):
+            run(**change)
+    path.write_bytes(path.read_bytes()[:-1] + b"7")
+    with pytest.raises(CheckpointError, match="damaged"):
+        run()
 
 
 def test_the_memory_budget_limits_the_examples_in_flight():
