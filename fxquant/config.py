@@ -79,6 +79,9 @@ class Config:
             quantizer[key] = [
                 (function_name if "function" in key else _selector)(each) for each in _list(quantizer[key])
             ]
+        for key in quantizer.keys() & set(_QUANTIZER_FLAGS):
+            if quantizer[key] not in (True, False, None):
+                raise ConfigError(f"{key!r} in extra_quantizer_dict must be True or False, not {quantizer[key]!r}.")
         passes = _list(given.get("extra_passes"))
         if not all(map(callable, passes)):
             raise ConfigError("'extra_passes' must list functions that take a GraphModule.")

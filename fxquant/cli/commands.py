@@ -14,6 +14,7 @@ from fxquant.api.quantize import with_ptq_defaults
 from fxquant.api.verdict import Verdict
 from fxquant.cli.data import Examples, open_data
 from fxquant.cli.images import Preprocessing
+from fxquant.cli.memory import check_batch
 from fxquant.cli.models import explained, load_model
 from fxquant.cli.output import Result
 from fxquant.cli.settings import read_config
@@ -28,7 +29,8 @@ from fxquant.utils.progress import with_progress
 
 
 def _examples(options: Any, model: nn.Module, defaults: dict[str, Any]) -> Examples:
-    return open_data(options.data, options.labels, lambda: Preprocessing.choose(defaults, options), model)
+    flags = [name for name in ("size", "mean", "std", "letterbox") if getattr(options, name)]
+    return open_data(options.data, options.labels, lambda: Preprocessing.choose(defaults, options), model, flags)
 
 
 def _try(model: nn.Module, batch: Any) -> None:
@@ -42,6 +44,8 @@ def quantize(options: Any) -> Result:
     format_calibration_cache({"check": 1.0}, options.tensorrt_version)
     model, defaults = load_model(options.model, options.weights, options.classes)
     calibration, evaluation = _examples(options, model, defaults).split(options.calibration, options.evaluation)
+    if options.batch:
+        check_batch(model, calibration.inputs(1), options.batch)
     for part in (calibration, evaluation):
         part.check()
     example = calibration.inputs(options.batch or 2)
@@ -97,12 +101,14 @@ def bench(options: Any) -> Result:
     if options.data:
         examples, comparison = _examples(options, model, defaults).some(options.evaluation), Comparison()
         _try(model, example := examples.inputs(1))
+        check_batch(model, example, options.batch)
         for batch in with_progress(examples, "Comparing with float"):
             with torch.no_grad():
                 comparison.add(run_batch(model, batch), deployed(batch), labels_of(batch))
         figures |= comparison.figures() | {"examples": examples.count}
     else:
         _try(model, example := example_of_file(options.onnx))
+        check_batch(model, deployed.example(example, 1), options.batch)
     figures |= deployed.timings(example, options.batch)
     kernels = [layer for layer in deployed.runner.layers() if layer.weighted]
     figures |= {"int8_layers": sum(layer.precision == "int8" for layer in kernels), "layers": len(kernels)}

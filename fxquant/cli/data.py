@@ -16,11 +16,13 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from fxquant.cli.images import SUFFIXES, Preprocessing, read_image
-from fxquant.cli.labels import read_labels
+from fxquant.cli.labels import is_hidden, read_labels
 from fxquant.errors import CalibrationError, ConfigError
+from fxquant.utils.logger import logger
 from fxquant.utils.progress import with_progress
 
 _BATCH = 8
+_OTHER_IMAGES = {".heic", ".heif", ".gif", ".jxl", ".jp2", ".dcm", ".dng", ".cr2", ".nef", ".exr"}
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,9 @@ class Examples:
             yield inputs if self.labels is None else (inputs, torch.tensor([int(self.labels[index]) for index in part]))
 
     def inputs(self, count: int) -> Any:
-        return default_collate([self.read(self.indices[n % self.count]) for n in range(count)])
+        """Return one batch of ``count`` inputs, in which the examples repeat if there are too few."""
+        read = [self.read(index) for index in self.indices[:count]]
+        return default_collate([read[n % len(read)] for n in range(count)])
 
     def some(self, most: int) -> "Examples":
         """A random choice, the same in every run."""
@@ -65,7 +69,14 @@ class Examples:
             pass
 
 
-def open_data(path: Path, labels: str | None, preprocessing: Callable[[], Preprocessing], model: nn.Module) -> Examples:
+def open_data(
+    path: Path,
+    labels: str | None,
+    preprocessing: Callable[[], Preprocessing],
+    model: nn.Module,
+    image_flags: Sequence[str] = (),
+) -> Examples:
+    """Return the examples at ``path``. ``image_flags`` are the options given that apply to images alone."""
     if path.is_dir():
         files, prepare = _image_files(path), preprocessing()
         found = None if labels is None else read_labels(labels, path, files)
@@ -74,26 +85,28 @@ def open_data(path: Path, labels: str | None, preprocessing: Callable[[], Prepro
         raise ConfigError(f"There is no folder of images, nor a .npy or .npz file, at '{path}'. Check --data.")
     if labels is not None:
         raise ConfigError("--labels is for images. Put the labels of arrays into a .npz file, under 'labels'.")
-    return _arrays(path, preprocessing, model)
+    return _arrays(path, preprocessing, model, image_flags)
 
 
 def _image_files(folder: Path) -> list[Path]:
     files, seen, others = [], set(), set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         real = os.path.realpath(parent)
-        folders[:] = (
-            [] if real in seen else sorted(name for name in folders if name[0] not in ".@")
-        )  # "@eaDir" has thumbnails.
+        folders[:] = [] if real in seen else sorted(name for name in folders if not is_hidden(name))
         for file in (Path(parent, name) for name in names if name[0] != "." and real not in seen):
             files.append(file) if file.suffix.lower() in SUFFIXES else others.add(file.suffix.lower())
         seen.add(real)
     if not files:
         found = f" It has only {', '.join(sorted(others))} files." if others - {""} else ""
         raise CalibrationError(f"There are no images in '{folder}'.{found} Give JPEG, PNG, BMP, TIFF or WebP files.")
+    if unread := sorted(others & _OTHER_IMAGES):
+        logger.warning("The %s files in '%s' are skipped. Convert them to JPEG or PNG.", ", ".join(unread), folder)
     return sorted(files, key=lambda file: (unicodedata.normalize("NFC", str(file.with_suffix(""))).casefold(), file))
 
 
-def _arrays(path: Path, preprocessing: Callable[[], Preprocessing], model: nn.Module) -> Examples:
+def _arrays(
+    path: Path, preprocessing: Callable[[], Preprocessing], model: nn.Module, image_flags: Sequence[str]
+) -> Examples:
     try:
         content = np.load(path, mmap_mode="r")
         arrays: dict[str, Any] = {"x": content} if isinstance(content, np.ndarray) else dict(content)
@@ -105,11 +118,18 @@ def _arrays(path: Path, preprocessing: Callable[[], Preprocessing], model: nn.Mo
     lengths = {each.shape[:1] for each in (*arrays.values(), *([] if labels is None else [labels]))}
     if len(lengths) != 1 or lengths & {(), (0,)} or any(each.dtype.kind not in "fiub" for each in arrays.values()):
         raise CalibrationError(f"The arrays in '{path}' must be numeric, with the same number of examples on axis 0.")
+    if labels is not None and (labels.dtype.kind not in "fiub" or (labels % 1 != 0).any()):
+        raise CalibrationError(f"The array {keys[0]!r} in '{path}' must hold class indices. Leave other targets out.")
     if len(arrays) > 1 and not arrays.keys() <= parameters.keys():
         raise CalibrationError(
             f"'{path}' holds {list(arrays)}. Name the arrays after the model's inputs: {list(parameters)}."
         )
     pictures = {name: preprocessing() for name, x in arrays.items() if x.dtype == np.uint8 and x.shape[3:] == (3,)}
+    if image_flags and not pictures:
+        raise ConfigError(
+            f"--{image_flags[0]} is for images, and the arrays in '{path}' go to the model as they are. "
+            "Leave it out, or save uint8 pixels of the shape [N, H, W, 3]."
+        )
 
     def tensor(name: str, index: int) -> Tensor:
         x = np.array(arrays[name][index], np.float32 if arrays[name].dtype.kind == "f" else None)

@@ -3,37 +3,58 @@
 import csv
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path, PurePosixPath
 
+from fxquant.cli.images import SUFFIXES
 from fxquant.errors import ConfigError
+from fxquant.utils.logger import logger
 
-_HEADINGS = ("file|image|path", "label|class|target")
+_LABEL_WORDS = {"label", "labels", "class", "target", "category"}
+_FILLERS = {"id", "idx", "index", "number", "no", "nr", "true", "gt", "image", "img"}  # As in "class_id".
 _INDEX = r"\d+(\.0)?"  # pandas may write 3.0. But 1.000 is a thousand in much of the world.
 
 
 def read_labels(source: str, folder: Path, files: list[Path]) -> list[int]:
     if source == "folders":
-        tops = [file.relative_to(folder).parts[0] for file in files if file.parent != folder]
-        if len(tops) < len(files):
-            raise ConfigError(f"With --labels folders, every image must lie in a class folder inside '{folder}'.")
-        classes = sorted(each.name for each in folder.iterdir() if each.is_dir() and each.name[0] != ".")
-        index = {name: number for number, name in enumerate(classes)}  # As torchvision's ImageFolder counts them.
-        return [index[name] for name in tops]
+        return _of_folders(folder, files)
     by_name = defaultdict(list)
     for name, label in _rows(source):
         parts = _parts(name)
         by_name[parts[-1]].append((parts, label))
-    labels = []
-    for file in files:
-        own = _parts(str(file.absolute()))
+    paths = [_parts(str(file.absolute())) for file in files]
+    namesakes, taken, labels = Counter(own[-1] for own in paths), {}, []
+    for file, own in zip(files, paths, strict=True):
         rows = by_name[own[-1]]
         # The folders in the file matter only between images of one name.
-        found = {label for parts, label in rows if len(rows) == 1 or own[-len(parts) :] == parts}
+        rows = [row for row in rows if len(rows) == namesakes[own[-1]] == 1 or own[-len(row[0]) :] == row[0]]
+        found = {label for _, label in rows}
         if len(found) != 1:
             raise ConfigError(f"'{source}' has {'several labels' if found else 'no label'} for '{file}'. Give it one.")
+        if (other := taken.setdefault(max((parts for parts, _ in rows), key=len), file)) != file:
+            raise ConfigError(f"One row of '{source}' fits both '{other}' and '{file}'. Give their folders too.")
         labels.append(found.pop())
     return labels
+
+
+def _of_folders(folder: Path, files: list[Path]) -> list[int]:
+    tops = [file.relative_to(folder).parts[0] for file in files if file.parent != folder]
+    if len(tops) < len(files):
+        raise ConfigError(f"With --labels folders, every image must lie in a class folder inside '{folder}'.")
+    classes = sorted(each.name for each in folder.iterdir() if each.is_dir() and not is_hidden(each.name))
+    index = {name: number for number, name in enumerate(classes)}  # As torchvision's ImageFolder counts them.
+    if all(map(str.isdecimal, classes)) and (moved := [name for name in classes if int(name) != index[name]]):
+        logger.warning(
+            "In sorted order, the folder %r is class %d. If the names are class indices, give a CSV file instead.",
+            moved[0],
+            index[moved[0]],
+        )
+    return [index[name] for name in tops]
+
+
+def is_hidden(folder: str) -> bool:
+    """Return whether a folder's name marks it as the system's: "@eaDir" and "__MACOSX" hold thumbnails."""
+    return folder.startswith((".", "@", "__MACOSX"))
 
 
 def _parts(name: str) -> tuple[str, ...]:
@@ -50,16 +71,44 @@ def _rows(source: str) -> list[tuple[str, int]]:
     except (OSError, UnicodeError, csv.Error, IndexError) as error:
         cause = "it is empty" if isinstance(error, IndexError) else error
         raise ConfigError(f"Cannot read labels from '{source}' ({cause}). {remedy}") from error
-    start = next((n for n, row in enumerate(rows) if any(re.fullmatch(_INDEX, cell.strip()) for cell in row)), 1)
-    columns = [0, 1]
-    for header in rows[:start]:  # Titles may stand above the header, and units below it.
-        found = [[n for n, cell in enumerate(header) if re.search(words, cell.lower())] for words in _HEADINGS]
-        if len(found[1]) > 1:
-            raise ConfigError(f"Several columns of '{source}' could be the label: {header}. Keep one.")
-        if all(found) and found[0][0] != found[1][0]:
-            columns = [found[0][0], found[1][0]]
-    rows = rows[start:]
+    start = next((n for n, row in enumerate(rows) if any(map(_is_index, row))), 1)
+    headers, rows = rows[:start], rows[start:]  # Titles may stand above the header, and units below it.
+    name, label = _columns(source, headers, rows)
     for row in rows:
-        if len(row) <= max(columns) or not re.fullmatch(_INDEX, row[columns[1]].strip()):
+        if len(row) <= max(name, label) or not _is_index(row[label]):
             raise ConfigError(f"The row {row} of '{source}' has no class index. {remedy}")
-    return [(row[columns[0]], int(float(row[columns[1]]))) for row in rows]
+    return [(row[name], int(float(row[label]))) for row in rows]
+
+
+def _is_index(cell: str) -> bool:
+    return bool(re.fullmatch(_INDEX, cell.strip()))
+
+
+def _names_the_label(heading: str) -> bool:
+    words = set(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", heading).lower()))
+    return bool(words & _LABEL_WORDS) and words <= _LABEL_WORDS | _FILLERS
+
+
+def _columns(source: str, headers: list[list[str]], rows: list[list[str]]) -> tuple[int, int]:
+    """Return the columns of the file name and of the label. Among more than two, only a heading marks the label."""
+    filled = sorted({n for row in rows for n, cell in enumerate(row) if cell.strip()})
+    marked = [[n for n, cell in enumerate(header) if _names_the_label(cell) and n in filled] for header in headers]
+    labels = next((each for each in reversed(marked) if each), [])
+    if len(labels) > 1:
+        raise ConfigError(
+            f"Several columns of '{source}' could be the label: {headers[marked.index(labels)]}. Keep one."
+        )
+    widest = max((len(header) for header in headers), default=0)
+    if len(filled) > 2 and (not labels or filled[-1] >= widest):
+        row = max(rows, key=len)
+        raise ConfigError(
+            f"It is unclear which cell of the row {row} in '{source}' is the label. "
+            "Give every column a heading, with 'label' for that one, or keep only the file name and the class index."
+        )
+    images = [n for n in filled if any(n < len(row) and _parts(row[n])[-1].endswith(tuple(SUFFIXES)) for row in rows)]
+    if len({tuple(_parts(row[n])[-1] for row in rows if n < len(row)) for n in images}) > 1:
+        raise ConfigError(f"Several columns of '{source}' name images, as in the row {rows[0]}. Keep one.")
+    # Of a name and a path to the same file, the path says more.
+    name = max(images, key=lambda n: sum(len(row[n]) for row in rows if n < len(row)), default=0)
+    others = [n for n in filled if n != name]
+    return name, labels[0] if labels and labels[0] != name else others[0] if others else 1

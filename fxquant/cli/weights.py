@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 
 from fxquant.errors import CheckpointError
+from fxquant.utils.logger import logger
 
 _PREFIXES = ("model.", "_orig_mod.", "module.", "_orig_mod.")  # Of Lightning, torch.compile and DDP.
 _USUAL = ("state_dict", "model", "model_state_dict")
@@ -42,6 +43,8 @@ def load_weights(model: nn.Module, path: Path) -> None:
             f"'{path}' holds several state dicts: {', '.join(chosen)}. Save the one to use by itself."
         )
     state = states[chosen[0]]
+    if len(best) > 1:
+        logger.info("Of the state dicts %s in '%s', %r is used.", ", ".join(best), path, chosen[0])
     if any("fake_quant" in name for name in state):
         raise CheckpointError(f"'{path}' is of a quantized model. Give float weights, or open it with fxquant.load.")
     faults = [

@@ -72,6 +72,8 @@ def test_plan_takes_named_models_flags_and_a_config_from_windows(cli, tmp_path):
         ((*MODEL, *PHOTOS, "--backend", "tensorrrt"), "Did you mean 'Tensorrt'"),
         ((*MODEL, *PHOTOS, "--config", "net.py"), "net.py"),
         ((*MODEL, *PHOTOS, "--exclude", "fcc"), "Did you mean 'fc'"),
+        ((*MODEL, *PHOTOS, "--batch", 10**12), "--batch 1000000000000 needs at least"),
+        ((*MODEL, "--data", "inputs.npy", "--std", "0.5"), "--std is for images"),
         ((*MODEL, *PHOTOS, "--labels", "folders"), "class folder"),
     ],
 )

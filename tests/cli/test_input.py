@@ -128,6 +128,8 @@ def test_a_pickled_module_is_not_run(tmp_path):
     "text",
     [
         "a/1.jpg,3\nb/1.jpg,4\n2.jpg,5",
+        "filename,fold,category\na/1.jpg,0,3\nb/1.jpg,1,4\n2.jpg,2,5",
+        ",image_id,num_classes,ClassId,path\n0,7,9,3,a/1.jpg\n1,8,9,4,b/1.jpg\n2,9,9,5,2.jpg",
         '\ufeffMy labels\r\nLabel;File\r\n3;"a\\1.JPG"\r\n4.0;b\\1.jpg\r\n5;x/2.jpg\r\n;\r\n',
     ],
 )
@@ -145,8 +147,28 @@ def test_labels(text, tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("file,fold,species\na/1.jpg,0,3\nb/1.jpg,1,4", "unclear which"),
+        ("file,target_width,y\na/1.jpg,8,3\nb/1.jpg,8,4", "unclear which"),
+        ("a/1.jpg,0,3\nb/1.jpg,1,4", "unclear which"),
+        ("file,label\na/1.jpg,3,7\nb/1.jpg,4", "unclear which"),
+        ("file,label,class\na/1.jpg,0,3\nb/1.jpg,1,4", "Several columns"),
+        ("left,right,label\na/1.jpg,2.jpg,3\nb/1.jpg,3.jpg,4", "name images"),
+        ("1.jpg,3", "fits both"),
+        ("a/1.jpg,3", "no label for"),
+    ],
+)
+def test_ambiguous_labels_are_refused(text, message, tmp_path):
+    (tmp_path / "labels.csv").write_text(text)
+    with pytest.raises(ConfigError, match=message):
+        read_labels(str(tmp_path / "labels.csv"), tmp_path, [tmp_path / "a/1.jpg", tmp_path / "b/1.jpg"])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("extra_quantizer_dict: {exclude_attention: no}", "True or False"),
         ("layers: {}\nlayers: {}", "duplicate"),
-        ("layers: {fc: {exclude: no}}", "True or False"),
+        ("layers: {fc: {exclude: no}}", "True, False or a reason"),
         ("layer: {}", "'layers'"),
     ],
 )
