@@ -33,9 +33,9 @@ def _examples(options: Any, model: nn.Module, defaults: dict[str, Any]) -> Examp
     return open_data(options.data, options.labels, lambda: Preprocessing.choose(defaults, options), model, flags)
 
 
-def _try(model: nn.Module, batch: Any) -> None:
+def _try(model: nn.Module, batch: Any) -> object:
     with explained("The model fails on the data", "Check --size, and the layout of arrays."), torch.no_grad():
-        run_batch(model, batch)
+        return run_batch(model, batch)
 
 
 def quantize(options: Any) -> Result:
@@ -49,7 +49,7 @@ def quantize(options: Any) -> Result:
     for part in (calibration, evaluation):
         part.check()
     example = calibration.inputs(options.batch or 2)
-    _try(model, example)
+    evaluation.check_labels(_try(model, example), bool(options.labels))
     with staged(options.out) as folder:
         quantized = fxquant.quantize(model, calibration, backend, config)
         settings = {key: getattr(options, key) for key in ("fp16", "opset", "tensorrt_version")}
@@ -100,7 +100,7 @@ def bench(options: Any) -> Result:
     figures: dict[str, Any] = {"runtime": options.runtime}
     if options.data:
         examples, comparison = _examples(options, model, defaults).some(options.evaluation), Comparison()
-        _try(model, example := examples.inputs(1))
+        examples.check_labels(_try(model, example := examples.inputs(1)), bool(options.labels))
         check_batch(model, example, options.batch)
         for batch in with_progress(examples, "Comparing with float"):
             with torch.no_grad():

@@ -20,6 +20,7 @@ from fxquant.cli.labels import is_hidden, read_labels
 from fxquant.errors import CalibrationError, ConfigError
 from fxquant.utils.logger import logger
 from fxquant.utils.progress import with_progress
+from fxquant.utils.trees import float_tensors
 
 _BATCH = 8
 _OTHER_IMAGES = {".heic", ".heif", ".gif", ".jxl", ".jp2", ".dcm", ".dng", ".cr2", ".nef", ".exr"}
@@ -62,6 +63,24 @@ class Examples:
         chosen = self.some(calibration + evaluation).indices
         first = min(calibration, len(chosen) - min(evaluation, max(1, len(chosen) // 5)))
         return replace(self, indices=chosen[:first]), replace(self, indices=chosen[first:])
+
+    def check_labels(self, output: object, required: bool) -> None:
+        """Raise unless the labels, if there are any, are indices into the class scores of the model's ``output``.
+
+        An array file may hold labels that nobody has asked to use, so only ``required`` ones need class scores.
+        """
+        if self.labels is None:
+            return
+        shape = next((list(each.shape) for each in float_tensors(output)), [])
+        has_scores = len(shape) == 2 and shape[1] > 1
+        if required and not has_scores:
+            raise ConfigError(
+                f"--labels needs class scores of the shape [N, classes], and the model's first output has {shape}. "
+                "Leave it out."
+            )
+        low, high = int(min(self.labels)), int(max(self.labels))
+        if has_scores and (low < 0 or high >= shape[1]):
+            raise ConfigError(f"The labels must be class indices from 0 to {shape[1] - 1}, not {low} to {high}.")
 
     def check(self) -> None:
         """Read them all, so that a damaged one stops the job before its long part."""

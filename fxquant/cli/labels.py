@@ -12,7 +12,8 @@ from fxquant.utils.logger import logger
 
 _LABEL_WORDS = {"label", "labels", "class", "target", "category"}
 _FILLERS = {"id", "idx", "index", "number", "no", "nr", "true", "gt", "image", "img"}  # As in "class_id".
-_INDEX = r"\d+(\.0)?"  # pandas may write 3.0. But 1.000 is a thousand in much of the world.
+# pandas may write 3.0, and numpy 3.0e+00. But 1.000 is a thousand in much of the world.
+_INDEX = r"\d+(\.0|(\.\d+)?[eE]\+?\d+)?"
 
 
 def read_labels(source: str, folder: Path, files: list[Path]) -> list[int]:
@@ -62,16 +63,16 @@ def _parts(name: str) -> tuple[str, ...]:
 
 
 def _rows(source: str) -> list[tuple[str, int]]:
-    remedy = "Save it as UTF-8 CSV, with a file name and a class index in each row."
+    remedy = "Save it as UTF-8 CSV, with an image's file name and a class index in each row."
     try:
         lines = [line for line in Path(source).read_text("utf-8-sig").splitlines() if line.strip(",;\t ")]
-        rows = list(
-            csv.reader(lines, delimiter=csv.Sniffer().sniff(lines[-1], ",;\t").delimiter, skipinitialspace=True)
-        )
-    except (OSError, UnicodeError, csv.Error, IndexError) as error:
-        cause = "it is empty" if isinstance(error, IndexError) else error
-        raise ConfigError(f"Cannot read labels from '{source}' ({cause}). {remedy}") from error
-    start = next((n for n, row in enumerate(rows) if any(map(_is_index, row))), 1)
+        rows = _table(lines)
+    except (OSError, UnicodeError, csv.Error) as error:
+        raise ConfigError(f"Cannot read labels from '{source}' ({error}). {remedy}") from error
+    if not rows:
+        cause = "no row has both a file name with its suffix and a label" if lines else "it is empty"
+        raise ConfigError(f"Cannot read labels from '{source}' ({cause}). {remedy}")
+    start = next(n for n, row in enumerate(rows) if _is_entry(row))
     headers, rows = rows[:start], rows[start:]  # Titles may stand above the header, and units below it.
     name, label = _columns(source, headers, rows)
     for row in rows:
@@ -80,8 +81,23 @@ def _rows(source: str) -> list[tuple[str, int]]:
     return [(row[name], int(float(row[label]))) for row in rows]
 
 
+def _table(lines: list[str]) -> list[list[str]]:
+    """Return the rows, cut at the delimiter that most often parts an image's name from other cells, if any does."""
+    tables = [list(csv.reader(lines, delimiter=each, skipinitialspace=True)) for each in "\t;, "]
+    best = max(tables, key=lambda rows: sum(map(_is_entry, rows)))
+    return best if any(map(_is_entry, best)) else []
+
+
+def _is_entry(row: list[str]) -> bool:
+    return len(row) > 1 and any(map(_is_image, row))
+
+
+def _is_image(cell: str) -> bool:
+    return cell.strip().lower().endswith(tuple(SUFFIXES))
+
+
 def _is_index(cell: str) -> bool:
-    return bool(re.fullmatch(_INDEX, cell.strip()))
+    return bool(re.fullmatch(_INDEX, cell.strip())) and float(cell).is_integer()
 
 
 def _names_the_label(heading: str) -> bool:
@@ -92,23 +108,21 @@ def _names_the_label(heading: str) -> bool:
 def _columns(source: str, headers: list[list[str]], rows: list[list[str]]) -> tuple[int, int]:
     """Return the columns of the file name and of the label. Among more than two, only a heading marks the label."""
     filled = sorted({n for row in rows for n, cell in enumerate(row) if cell.strip()})
-    marked = [[n for n, cell in enumerate(header) if _names_the_label(cell) and n in filled] for header in headers]
+    images = [n for n in filled if any(n < len(row) and _is_image(row[n]) for row in rows)]
+    if len({tuple(_parts(row[n])[-1] for row in rows if n < len(row)) for n in images}) > 1:
+        raise ConfigError(f"Several columns of '{source}' name images, as in the row {rows[0]}. Keep one.")
+    # Of a name and a path to the same file, the path says more.
+    name = max(images, key=lambda n: sum(len(row[n]) for row in rows if n < len(row)))
+    headers = [header for header in headers if sum(bool(cell.strip()) for cell in header) > 1]  # Others are titles.
+    marked = [[n for n, cell in enumerate(header) if _names_the_label(cell) and n not in images] for header in headers]
     labels = next((each for each in reversed(marked) if each), [])
     if len(labels) > 1:
         raise ConfigError(
             f"Several columns of '{source}' could be the label: {headers[marked.index(labels)]}. Keep one."
         )
-    widest = max((len(header) for header in headers), default=0)
-    if len(filled) > 2 and (not labels or filled[-1] >= widest):
-        row = max(rows, key=len)
+    if len(filled) > 2 and (not labels or filled[-1] >= max(map(len, headers))):
         raise ConfigError(
-            f"It is unclear which cell of the row {row} in '{source}' is the label. "
+            f"It is unclear which cell of the row {max(rows, key=len)} in '{source}' is the label. "
             "Give every column a heading, with 'label' for that one, or keep only the file name and the class index."
         )
-    images = [n for n in filled if any(n < len(row) and _parts(row[n])[-1].endswith(tuple(SUFFIXES)) for row in rows)]
-    if len({tuple(_parts(row[n])[-1] for row in rows if n < len(row)) for n in images}) > 1:
-        raise ConfigError(f"Several columns of '{source}' name images, as in the row {rows[0]}. Keep one.")
-    # Of a name and a path to the same file, the path says more.
-    name = max(images, key=lambda n: sum(len(row[n]) for row in rows if n < len(row)), default=0)
-    others = [n for n in filled if n != name]
-    return name, labels[0] if labels and labels[0] != name else others[0] if others else 1
+    return name, next(iter(labels or [n for n in filled if n != name]), 1)

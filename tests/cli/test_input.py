@@ -13,7 +13,7 @@ import timm
 import torch
 from PIL import Image
 
-from fxquant.cli.data import open_data
+from fxquant.cli.data import Examples, open_data
 from fxquant.cli.images import Preprocessing, read_image
 from fxquant.cli.labels import read_labels
 from fxquant.cli.settings import read_config
@@ -128,6 +128,9 @@ def test_a_pickled_module_is_not_run(tmp_path):
     "text",
     [
         "a/1.jpg,3\nb/1.jpg,4\n2.jpg,5",
+        "a/1.jpg 3\nb/1.jpg 4\n2.jpg 5",
+        "0,1\na/1.jpg,3.000000000000000000e+00\nb/1.jpg,4E+00\n2.jpg,5",
+        "label;score;file\n3;0,5;a/1.jpg\n4;1,5;b/1.jpg\n5;0,25;2.jpg",
         "filename,fold,category\na/1.jpg,0,3\nb/1.jpg,1,4\n2.jpg,2,5",
         ",image_id,num_classes,ClassId,path\n0,7,9,3,a/1.jpg\n1,8,9,4,b/1.jpg\n2,9,9,5,2.jpg",
         '\ufeffMy labels\r\nLabel;File\r\n3;"a\\1.JPG"\r\n4.0;b\\1.jpg\r\n5;x/2.jpg\r\n;\r\n',
@@ -153,6 +156,11 @@ def test_labels(text, tmp_path):
         ("file,label\na/1.jpg,3,7\nb/1.jpg,4", "unclear which"),
         ("file,label,class\na/1.jpg,0,3\nb/1.jpg,1,4", "Several columns"),
         ("left,right,label\na/1.jpg,2.jpg,3\nb/1.jpg,3.jpg,4", "name images"),
+        ("file,fold,label\na/1.jpg,0,\nb/1.jpg,1,", "no class index"),
+        ("a/1.jpg,n/a\nb/1.jpg,4", "n/a.*no class index"),
+        ("a/1.jpg,2.5e0\nb/1.jpg,4", "no class index"),
+        ("id,label\n1,3\n2,4", "with its suffix"),
+        ("Labels,,\nfold,file,species\n0,a/1.jpg,3\n1,b/1.jpg,4", "unclear which"),
         ("1.jpg,3", "fits both"),
         ("a/1.jpg,3", "no label for"),
     ],
@@ -161,6 +169,16 @@ def test_ambiguous_labels_are_refused(text, message, tmp_path):
     (tmp_path / "labels.csv").write_text(text)
     with pytest.raises(ConfigError, match=message):
         read_labels(str(tmp_path / "labels.csv"), tmp_path, [tmp_path / "a/1.jpg", tmp_path / "b/1.jpg"])
+
+
+def test_labels_must_fit_the_output():
+    examples = Examples(torch.ones, range(3), [1, 2, 3])
+    examples.check_labels({"logits": torch.zeros(2, 4)}, True)
+    examples.check_labels(torch.zeros(2, 3, 8, 8), False)
+    with pytest.raises(ConfigError, match="from 0 to 2, not 1 to 3"):
+        examples.check_labels(torch.zeros(2, 3), False)
+    with pytest.raises(ConfigError, match="--labels needs class scores"):
+        examples.check_labels(torch.zeros(2, 4, 8, 8), True)
 
 
 @pytest.mark.parametrize(
