@@ -153,7 +153,7 @@ def function_op(function: Any, args: Sequence[Any] = (), kwargs: Mapping[str, An
 
 def module_op(module: nn.Module) -> Op | None:
     """What a module is. A subclass counts only if it leaves the computation alone."""
-    cls = getattr(module, "float_class", type(module))
+    cls = getattr(type(module), "float_class", type(module))
     base = next((each for each in cls.__mro__ if each in _TABLE), None)
     if base is None or "forward" in vars(module) or getattr(module, "return_indices", False):
         return None
