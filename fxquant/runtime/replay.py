@@ -41,7 +41,7 @@ def replay_table(onnx_path: str | os.PathLike[str], table_path: str | os.PathLik
     scales = usable_scales(table)
 
     inner: set[ir.Value] = set()
-    float_layers = {}
+    float_layers = nodes.nested_layers(graph)
     for fusion in list(find_fusions(graph, scales.keys())):
         inner.update(fusion.inner)
         edges = dict.fromkeys(value.name or "" for value in (*fusion.inputs, fusion.output))

@@ -17,6 +17,7 @@ from fxquant.runtime.fusions import Fusion
 from fxquant.runtime.onnx_files import load_model, to_ir
 from fxquant.runtime.tables import INT8_MAX
 
+PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _PER_CHANNEL_OPSET = 13
 
 
@@ -47,6 +48,12 @@ def load_float_model(path: str | os.PathLike[str]) -> ir.Model:
 def activations(graph: ir.Graph) -> list[ir.Value]:
     """The tensors that a table may name."""
     return [*graph.inputs, *(value for node in graph for value in node.outputs)]
+
+
+def nested_layers(graph: ir.Graph) -> dict[str, tuple[str, ...]]:
+    """Return the products inside ``If``, ``Loop`` and ``Scan``, which are not rounded, each with its input."""
+    nested = (node for node in graph.all_nodes() if node.graph is not graph and node.op_type in PRODUCTS)
+    return {label(node): tuple(value.name or "" for value in node.inputs[:1] if value is not None) for node in nested}
 
 
 def tidy(model: ir.Model) -> None:

@@ -21,7 +21,6 @@ from fxquant.runtime.tables import read_table, unmatched_names, usable_scales, w
 from fxquant.utils.files import staged
 from fxquant.utils.logger import logger
 
-_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 # What these write lies within the range of what they read.
 _KEEPING_RANGE = ("Identity", "Dropout", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "MaxPool", "Relu")
 _INLINE_BYTES = 1 << 30  # Well below protobuf's limit of 2 GiB.
@@ -51,7 +50,11 @@ def table_to_qdq(
     result = write_upgraded(source, table, out)
     warn_unmatched(result.unmatched)
     for layer, tensors in result.float_layers.items():
-        logger.warning("%r stays in float, as the table has no range for %s.", layer, ", ".join(map(repr, tensors)))
+        logger.warning(
+            "%r stays in float, as the table has no range for %s in the main graph.",
+            layer,
+            ", ".join(map(repr, tensors)),
+        )
     return result
 
 
@@ -71,8 +74,8 @@ def write_upgraded(source: Path, table: Mapping[str, float], out: Path) -> Upgra
 def _place(graph: ir.Graph, scales: Mapping[str, float]) -> dict[str, tuple[str, ...]]:
     fusions = {fusion.node: fusion for fusion in find_fusions(graph, scales.keys())}
     rounded: dict[ir.Value, float] = {}
-    float_layers = {}
-    for node in [node for node in graph if node.op_type in _PRODUCTS and node.domain == ""]:
+    float_layers = nodes.nested_layers(graph)
+    for node in [node for node in graph if node.op_type in nodes.PRODUCTS and node.domain == ""]:
         operands = [value for value in node.inputs[:2] if value is not None and constant(value) is None]
         if not operands or any(value.dtype not in (None, ir.DataType.FLOAT) for value in operands):
             continue

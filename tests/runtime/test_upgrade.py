@@ -7,7 +7,14 @@ import torch
 import torchvision
 
 from fxquant.errors import ConfigError
-from fxquant.runtime import build_engine, create_runner, format_calibration_cache, format_clip_ranges, table_to_qdq
+from fxquant.runtime import (
+    build_engine,
+    create_runner,
+    format_calibration_cache,
+    format_clip_ranges,
+    replay_table,
+    table_to_qdq,
+)
 from tests.helpers import Residual, calibrated, export, images, lively, run, snr
 from tests.runtime.graphs import model, normal, save
 
@@ -90,6 +97,14 @@ def test_sparse_table_with_a_gap_and_a_stray_name(tmp_path, caplog):
     assert "'stray'" in caplog.text and "'y_node' stays in float" in caplog.text
     with pytest.raises(ConfigError, match=r"No layer can run in INT8.*'p', 't'"):
         upgrade(tmp_path, proto, ["y"])
+
+
+def test_layers_in_a_branch_are_named_as_float(tmp_path, caplog):
+    then, otherwise = "t () => (float[2,4,5,5] a) { a = Conv(h, w) }", "e () => (float[2,4,5,5] b) { b = Relu(h) }"
+    body = f"h = Conv(x, w) y = If(c) <then_branch = {then}, else_branch = {otherwise}>"
+    result = upgrade(tmp_path, model("(float[2,4,5,5] x, bool c) => (float[2,4,5,5] y)", body, w=W), "xh")
+    replay = replay_table(tmp_path / "m.onnx", tmp_path / "table")
+    assert result.float_layers == replay.float_layers == {"a": ("h",)} and "'a' stays in float" in caplog.text
 
 
 def test_external_weights_are_read_and_never_overwritten(tmp_path):

@@ -100,6 +100,8 @@ class TensorRtRunner(Runner):
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
         self._dtypes = {name: np.dtype(trt.nptype(engine.get_tensor_dtype(name))) for name in names}
         self.input_names = [name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
+        if on_host := [name for name in names if engine.get_tensor_location(name) == trt.TensorLocation.HOST]:
+            raise EngineError(f"{on_host} are shape tensors, which this runner cannot pass. Export them as constants.")
         self.output_names = [name for name in names if name not in self.input_names]
         self._inputs = {name: (self._dtypes[name], tuple(engine.get_tensor_shape(name))) for name in self.input_names}
 
