@@ -46,11 +46,13 @@ class RangeObserver(Observer):
     """
 
     gain: Tensor | None
+    observer_enabled: Tensor  # Carries ``observing`` through a state dict.
 
     def __init__(self, masked: bool = False) -> None:
         super().__init__()
         self.masked, self.observing = masked, True
         self.register_buffer("gain", None)
+        self.register_buffer("observer_enabled", torch.ones(1, dtype=torch.uint8))
 
     def forward(self, x: Any) -> Any:
         if self.masked or not isinstance(x, Tensor) or not x.is_floating_point() or not x.numel():
@@ -87,6 +89,13 @@ class RangeObserver(Observer):
         for buffer in (self.min_val, self.max_val, self.count):
             buffer.zero_()
 
+    def _save_to_state_dict(self, *args: Any) -> None:
+        self.observer_enabled.fill_(self.observing)
+        super()._save_to_state_dict(*args)
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         self.match_optional(state_dict, prefix, "gain")
+        if (count := state_dict.get(prefix + "count")) is not None:
+            # In a state that lacks the switch, a range that has seen data is taken as final.
+            self.observing = bool(state_dict.setdefault(prefix + "observer_enabled", (count == 0).to(torch.uint8)))
         super()._load_from_state_dict(state_dict, prefix, *args)
