@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-_WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _ACTIVATIONS = ("Relu", "Clip", "HardSwish", "Swish", "LeakyRelu", "Sigmoid", "HardSigmoid", "Tanh")
 _GATES = ("Sigmoid", "HardSigmoid")
 
@@ -63,7 +63,7 @@ def find_fusions(graph: ir.Graph, ranged: Container[str]) -> Iterator[Fusion]:
 
 
 def _weight(node: ir.Node) -> tuple[int, np.ndarray] | None:
-    if node.op_type in _WEIGHTED and node.domain == "":
+    if node.op_type in PRODUCTS and node.domain == "":
         for index in (1,) if node.op_type.startswith("Conv") else (1, 0):
             if (array := constant(node.inputs[index])) is not None and array.dtype.kind == "f":
                 return index, array
@@ -71,8 +71,9 @@ def _weight(node: ir.Node) -> tuple[int, np.ndarray] | None:
 
 
 def _readers(value: ir.Value) -> list[ir.Node]:
-    """The nodes that read the data of ``value``; none for a network output, which has to be written out."""
-    return [] if value.is_graph_output() else [node for node in value.consumers() if node.op_type != "Shape"]
+    """Return the nodes that read the data of ``value``; none if it leaves its graph, and so has to be written out."""
+    readers = [node for node in value.consumers() if node.op_type != "Shape"]
+    return [] if value.is_graph_output() or any(node.graph is not value.graph for node in readers) else readers
 
 
 def _only_reader(value: ir.Value, *op_types: str) -> ir.Node | None:

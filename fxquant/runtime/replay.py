@@ -34,15 +34,14 @@ def replay_table(onnx_path: str | os.PathLike[str], table_path: str | os.PathLik
     """
     table = read_table(table_path)
     model = nodes.load_float_model(onnx_path)
-    graph = model.graph
-    tensors = nodes.activations(graph)
+    tensors = nodes.activations(model)
     unmatched = unmatched_names(table, {value.name or "" for value in tensors})
     warn_unmatched(unmatched)
     scales = usable_scales(table)
 
     inner: set[ir.Value] = set()
-    float_layers = nodes.nested_layers(graph)
-    for fusion in list(find_fusions(graph, scales.keys())):
+    float_layers = {}
+    for graph, fusion in [(graph, each) for graph in model.graphs() for each in find_fusions(graph, scales.keys())]:
         inner.update(fusion.inner)
         edges = dict.fromkeys(value.name or "" for value in (*fusion.inputs, fusion.output))
         if missing := tuple(name for name in edges if name not in scales):
@@ -52,7 +51,7 @@ def replay_table(onnx_path: str | os.PathLike[str], table_path: str | os.PathLik
     for value in tensors:
         is_activation = value.dtype in (None, ir.DataType.FLOAT) and constant(value) is None
         if value.name in scales and value not in inner and is_activation and value.uses():
-            nodes.round_activation(graph, value, scales[value.name])
+            nodes.round_activation(value, scales[value.name])
     nodes.tidy(model)
     return Replay(ir.to_proto(model), float_layers, unmatched)
 

@@ -17,7 +17,6 @@ from fxquant.runtime.fusions import Fusion
 from fxquant.runtime.onnx_files import load_model, to_ir
 from fxquant.runtime.tables import INT8_MAX
 
-PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _PER_CHANNEL_OPSET = 13
 
 
@@ -45,15 +44,10 @@ def load_float_model(path: str | os.PathLike[str]) -> ir.Model:
     return model
 
 
-def activations(graph: ir.Graph) -> list[ir.Value]:
-    """The tensors that a table may name."""
-    return [*graph.inputs, *(value for node in graph for value in node.outputs)]
-
-
-def nested_layers(graph: ir.Graph) -> dict[str, tuple[str, ...]]:
-    """Return the products inside ``If``, ``Loop`` and ``Scan``, which are not rounded, each with its input."""
-    nested = (node for node in graph.all_nodes() if node.graph is not graph and node.op_type in PRODUCTS)
-    return {label(node): tuple(value.name or "" for value in node.inputs[:1] if value is not None) for node in nested}
+def activations(model: ir.Model) -> list[ir.Value]:
+    """Return the tensors that a table may name, those in the bodies of ``If``, ``Loop`` and ``Scan`` included."""
+    inputs = [value for graph in model.graphs() for value in graph.inputs]
+    return [*inputs, *(value for node in model.graph.all_nodes() for value in node.outputs)]
 
 
 def tidy(model: ir.Model) -> None:
@@ -87,19 +81,23 @@ def add_grid(graph: ir.Graph, name: str, scale: np.ndarray) -> list[ir.Value]:
     return [add_initializer(graph, f"{name}/scale", scale), add_initializer(graph, f"{name}/zero_point", zero)]
 
 
-def add_qdq(graph: ir.Graph, value: ir.Value, scale: np.ndarray, **attributes: int) -> ir.Value:
-    """``value``, rounded."""
-    grid = add_grid(graph, f"{value.name}", scale)
-    codes = add_node(graph, "QuantizeLinear", [value, *grid], f"{value.name}/quantized", **attributes)
-    return add_node(graph, "DequantizeLinear", [codes, *grid], f"{value.name}/dequantized", **attributes)
+def add_qdq(graph: ir.Graph, value: ir.Value, scale: np.ndarray, suffix: str = "", **attributes: int) -> ir.Value:
+    """Return ``value`` rounded, by nodes that are named after it and ``suffix``."""
+    grid = add_grid(graph, name := f"{value.name}{suffix}", scale)
+    codes = add_node(graph, "QuantizeLinear", [value, *grid], f"{name}/quantized", **attributes)
+    return add_node(graph, "DequantizeLinear", [codes, *grid], f"{name}/dequantized", **attributes)
 
 
-def round_activation(graph: ir.Graph, value: ir.Value, scale: float) -> None:
-    """Round ``value`` once for all its readers. As a network output, it stays float."""
-    uses = list(value.uses())
-    rounded = add_qdq(graph, value, np.array(scale, np.float32))
-    for node, index in uses:
-        node.replace_input_with(index, rounded)
+def round_activation(value: ir.Value, scale: float) -> None:
+    """Round ``value`` for all its readers, once in each graph that has some. As a graph's output, it stays float."""
+    rounded: dict[ir.Graph, ir.Value] = {}
+    for node, index in list(value.uses()):
+        assert isinstance(node.graph, ir.Graph)
+        if node.graph not in rounded:
+            # TensorRT wants names that are unique among all graphs.
+            suffix = "" if node.graph is value.graph else f"/{len(rounded)}"
+            rounded[node.graph] = add_qdq(node.graph, value, np.array(scale, np.float32), suffix)
+        node.replace_input_with(index, rounded[node.graph])
 
 
 def weight_grid(fusion: Fusion, axis: int | None, groups: int = 1) -> tuple[np.ndarray, np.ndarray]:

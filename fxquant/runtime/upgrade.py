@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from fxquant.errors import ConfigError
 from fxquant.runtime import rounding_nodes as nodes
-from fxquant.runtime.fusions import Fusion, constant, find_fusions
+from fxquant.runtime.fusions import PRODUCTS, Fusion, constant, find_fusions
 from fxquant.runtime.onnx_files import check_outputs, existing_model, model_files
 from fxquant.runtime.tables import read_table, unmatched_names, usable_scales, warn_unmatched
 from fxquant.utils.files import staged
@@ -50,19 +50,15 @@ def table_to_qdq(
     result = write_upgraded(source, table, out)
     warn_unmatched(result.unmatched)
     for layer, tensors in result.float_layers.items():
-        logger.warning(
-            "%r stays in float, as the table has no range for %s in the main graph.",
-            layer,
-            ", ".join(map(repr, tensors)),
-        )
+        logger.warning("%r stays in float, as the table has no range for %s.", layer, ", ".join(map(repr, tensors)))
     return result
 
 
 def write_upgraded(source: Path, table: Mapping[str, float], out: Path) -> Upgrade:
     """`table_to_qdq` for a table that has been read."""
     model = nodes.load_float_model(source)
-    unmatched = unmatched_names(table, {value.name or "" for value in nodes.activations(model.graph)})
-    float_layers = _place(model.graph, usable_scales(table))
+    unmatched = unmatched_names(table, {value.name or "" for value in nodes.activations(model)})
+    float_layers = _place(model, usable_scales(table))
     nodes.tidy(model)
     size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
     with staged(out.parent) as folder:
@@ -71,11 +67,13 @@ def write_upgraded(source: Path, table: Mapping[str, float], out: Path) -> Upgra
     return Upgrade(out, float_layers, unmatched)
 
 
-def _place(graph: ir.Graph, scales: Mapping[str, float]) -> dict[str, tuple[str, ...]]:
-    fusions = {fusion.node: fusion for fusion in find_fusions(graph, scales.keys())}
+def _place(model: ir.Model, scales: Mapping[str, float]) -> dict[str, tuple[str, ...]]:
+    fusions = {fusion.node: fusion for graph in model.graphs() for fusion in find_fusions(graph, scales.keys())}
     rounded: dict[ir.Value, float] = {}
-    float_layers = nodes.nested_layers(graph)
-    for node in [node for node in graph if node.op_type in nodes.PRODUCTS and node.domain == ""]:
+    float_layers = {}
+    for graph, node in [(graph, node) for graph in model.graphs() for node in graph]:
+        if node.op_type not in PRODUCTS or node.domain:
+            continue
         operands = [value for value in node.inputs[:2] if value is not None and constant(value) is None]
         if not operands or any(value.dtype not in (None, ir.DataType.FLOAT) for value in operands):
             continue
@@ -96,7 +94,7 @@ def _place(graph: ir.Graph, scales: Mapping[str, float]) -> dict[str, tuple[str,
             else "The model has no float32 convolution or matrix product to quantize. Export it in float32."
         )
     for value, scale in rounded.items():
-        nodes.round_activation(graph, value, scale)
+        nodes.round_activation(value, scale)
     return float_layers
 
 

@@ -99,12 +99,27 @@ def test_sparse_table_with_a_gap_and_a_stray_name(tmp_path, caplog):
         upgrade(tmp_path, proto, ["y"])
 
 
-def test_layers_in_a_branch_are_named_as_float(tmp_path, caplog):
-    then, otherwise = "t () => (float[2,4,5,5] a) { a = Conv(h, w) }", "e () => (float[2,4,5,5] b) { b = Relu(h) }"
-    body = f"h = Conv(x, w) y = If(c) <then_branch = {then}, else_branch = {otherwise}>"
-    result = upgrade(tmp_path, model("(float[2,4,5,5] x, bool c) => (float[2,4,5,5] y)", body, w=W), "xh")
+TYPE = "float[2,4,5,5]"
+BRANCHES = f"""y = If(c) <then_branch = t () => ({TYPE} a) {{ a = Conv(h, w) }},
+                         else_branch = e () => ({TYPE} b) {{ k = Abs(h) b = Conv(k, w) }}>"""
+LOOP = f"""y = Loop(n, c, h) <body = b (int64 i, bool go, {TYPE} k) => (bool on, {TYPE} a) {{
+               on = Identity(go) a = Conv(k, w) }}>"""
+
+
+@pytest.mark.parametrize(("body", "layers"), [(BRANCHES, 3), (LOOP, 2)], ids=["If", "Loop"])
+def test_layers_in_a_subgraph_take_their_ranges(tmp_path, body, layers):
+    weight = np.eye(4, dtype=np.float32).reshape(4, 4, 1, 1) * np.float32(0.73)
+    proto = model(f"({TYPE} x, bool c) => ({TYPE} y)", f"h = Conv(x, w) {body}", w=weight, n=np.int64(1))
+    result = upgrade(tmp_path, proto, "xhkaby")
     replay = replay_table(tmp_path / "m.onnx", tmp_path / "table")
-    assert result.float_layers == replay.float_layers == {"a": ("h",)} and "'a' stays in float" in caplog.text
+    assert not result.float_layers and not replay.float_layers
+    x = normal(2, 4, 5, 5)
+    expected = np.round(np.round(x * 8) * np.float32(0.73)) / 8 * 0.73
+    for each in result.path, replay.model:
+        y = create_runner(each, optimize=False).run({"x": x, "c": np.array(True)})["y"]
+        np.testing.assert_allclose(y, expected, atol=1e-6)
+    if importlib.util.find_spec("tensorrt_rtx"):
+        assert [layer.precision for layer in build(result.path).weighted_layers] == ["int8"] * layers
 
 
 def test_external_weights_are_read_and_never_overwritten(tmp_path):

@@ -9,9 +9,8 @@ import onnx
 import onnx.parser
 import onnx_ir as ir
 
-from fxquant.runtime.fusions import constant
+from fxquant.runtime.fusions import PRODUCTS, constant
 
-_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _FUSED = re.compile("QLinear(Conv|MatMul)|QGemm|QAttention|Integer|DynamicQuantize")
 _WEIGHT_INPUT = {"QLinearConv": 3, "QLinearMatMul": 3, "QGemm": 3, "MatMulInteger": 1, "MatMulIntegerToFloat": 1}
 _REARRANGING = ("Transpose", "Reshape", "Squeeze", "Unsqueeze", "Identity")
@@ -37,7 +36,7 @@ def saturates(run: Callable[[onnx.ModelProto, dict[str, np.ndarray]], np.ndarray
 def has_wide_products(model: onnx.ModelProto | ir.Model) -> bool:
     """Return whether the second operand of some product has codes beyond -64..64."""
     for node in (ir.from_proto(model) if isinstance(model, onnx.ModelProto) else model).graph.all_nodes():
-        operand = _dequantized(node.inputs[1]) if node.op_type in _PRODUCTS else None
+        operand = _dequantized(node.inputs[1]) if node.op_type in PRODUCTS else None
         if _FUSED.search(node.op_type) or (operand is not None and not _is_narrow(operand.codes)):
             return True
     return False
