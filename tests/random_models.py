@@ -275,7 +275,7 @@ class Case:
     @classmethod
     def of(cls, seed):
         model, backend = random_model(seed), backend_of(seed)
-        batches = [inputs(16, *SIZE) for _ in range(8)]
+        batches = [inputs(32, *SIZE) for _ in range(4)]
         return cls(seed, model, backend, batches, fxquant.quantize(model, batches, backend, progress=False))
 
     def levels(self, exact, approximate):

@@ -41,7 +41,8 @@ def replay_table(onnx_path: str | os.PathLike[str], table_path: str | os.PathLik
 
     inner: set[ir.Value] = set()
     float_layers = {}
-    for graph, fusion in [(graph, each) for graph in model.graphs() for each in find_fusions(graph, scales.keys())]:
+    fusions = [(graph, fusion) for graph in model.graphs() for fusion in find_fusions(graph, scales.keys())]
+    for graph, fusion in fusions:
         inner.update(fusion.inner)
         edges = dict.fromkeys(value.name or "" for value in (*fusion.inputs, fusion.output))
         if missing := tuple(name for name in edges if name not in scales):

@@ -71,8 +71,9 @@ def _place(model: ir.Model, scales: Mapping[str, float]) -> dict[str, tuple[str,
     fusions = {fusion.node: fusion for graph in model.graphs() for fusion in find_fusions(graph, scales.keys())}
     rounded: dict[ir.Value, float] = {}
     float_layers = {}
-    for graph, node in [(graph, node) for graph in model.graphs() for node in graph]:
-        if node.op_type not in PRODUCTS or node.domain:
+    products = [(graph, node) for graph in model.graphs() for node in graph if node.op_type in PRODUCTS]
+    for graph, node in products:
+        if node.domain:
             continue
         operands = [value for value in node.inputs[:2] if value is not None and constant(value) is None]
         if not operands or any(value.dtype not in (None, ir.DataType.FLOAT) for value in operands):
