@@ -16,6 +16,7 @@ _MILD_SENTINEL = 100.0  # Swin's, which is enough before a softmax.
 _FILLS = ("fill", "full", "where", "pad", "setitem", "scatter", "index_put", "tensor")  # Parts of functions' names.
 _TESTS = {"eq", "ne", "lt", "le", "gt", "ge", "bool", "isinf", "isneginf", "isnan", "isfinite"}
 _BOUNDED = {"exp", "sigmoid", "tanh", "sin", "cos", "argmax", "argmin", "zeros_like", "ones_like", "new_zeros"}
+_BOUNDED |= {"hardsigmoid", "hardtanh"}
 _MIXING = {*PRODUCTS, Kind.NORM, Kind.BATCH_NORM}
 _RECTIFIERS = (Kind.RELU, Kind.RELU6)
 
@@ -103,9 +104,10 @@ class MaskFlow:
             return _Origin.NO if read_as_weight else _of_constant(self.region.fetch(node))
         if kind is Kind.MATMUL and "add" in name and isinstance(node.args[0], fx.Node):  # addmm and baddbmm
             return _Origin.NO if node.kwargs.get("beta") == 0 else self.origins[node.args[0]]
-        if kind in (*_MIXING, *_RECTIFIERS, Kind.METADATA) or name in _TESTS or name in _BOUNDED:
+        if kind in (*_MIXING, *_RECTIFIERS, Kind.METADATA) or name in _TESTS:
             return _Origin.NO
-        if kind is Kind.SOFTMAX and "log" not in (name or type(module).__name__.lower()):
+        spelling = name or (type(module).__name__.lower() if kind else "")
+        if spelling in _BOUNDED or (kind is Kind.SOFTMAX and "log" not in spelling):
             return _Origin.NO
         if isinstance(module, nn.ConstantPad1d | nn.ConstantPad2d | nn.ConstantPad3d):
             own = _of_constant(module.value)
@@ -149,6 +151,8 @@ class MaskFlow:
             return _Use.SOFTMAX
         if kind in _RECTIFIERS:
             return _Use.OUTRANKED
+        if kind is Kind.ACTIVATION:  # The lowest code does not close a gate.
+            return _Use.OTHER
         if kind is Kind.MAX_POOL:  # A window that is all masked passes its sentinel on.
             return later & ~_Use.MIXED | _Use.OUTRANKED
         if kind in ALIASING or kind is Kind.UPSAMPLE:

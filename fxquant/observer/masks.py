@@ -8,6 +8,7 @@ from torch import Tensor
 SENTINEL = 1e4  # The least magnitude that code writes to mask a position.
 _HUGE = 1e8
 _SCALED = 500.0  # Attention divides its scores, and so a mask, by up to 20.
+_MILD = 90.0  # Swin adds -100 to its scores.
 _GAP = 8  # Sentinels are at least so many times larger than every real value.
 
 
@@ -25,17 +26,23 @@ def find_sentinels(x: Tensor, masks: Masks) -> Tensor | None:
     """Return where ``x`` holds sentinels, or None if it is known to hold none. It never waits for a device.
 
     Sentinels are negative values that a wide gap parts from all others. Large values with no such gap are data.
+    Positive ones, which mask a minimum, count only where finding them leaves the tensor in float.
     """
     if masks is Masks.ABSENT or not x.numel():
         return None
-    if x.is_cpu and not torch.compiler.is_compiling() and not x.amin() <= -_SCALED:
+    either_sign = masks is Masks.POSSIBLE
+    answers_at_once = x.is_cpu and not torch.compiler.is_compiling()
+    if answers_at_once and not (x.amin() <= -_MILD or (either_sign and x.amax() >= SENTINEL / 2)):
         return None
     x = x.float()
     if masks is Masks.UNLIKELY:
         return _beyond_gap(x, ((x <= -_HUGE) & (x > -torch.inf)) | (x == -SENTINEL))
     found = x == -torch.inf
-    for threshold in (_HUGE, SENTINEL / 2, _SCALED):
+    for threshold in (_HUGE, SENTINEL / 2, _SCALED, _MILD):
         found |= _beyond_gap(x, x <= -threshold)
+    if either_sign:
+        for threshold in (_HUGE, SENTINEL / 2):
+            found |= _beyond_gap(-x, (x >= threshold) & (x < torch.inf))
     return found
 
 

@@ -28,6 +28,10 @@ class Masked(nn.Module):
             return self.out(F.max_pool1d(v.transpose(1, 2).masked_fill(hidden, sentinel), 6).flatten(1))
         if self.style == "amax":
             return self.out((v.transpose(1, 2) + additive).amax(-1))
+        if self.style == "amin":
+            return self.out((v + (1 - keep[..., None]) * sentinel).amin(1))
+        if self.style == "gate":
+            return self.out((torch.sigmoid(k + additive.transpose(1, 2)) * v).mean(1))
         if self.style == "sdpa":
             return self.out(F.scaled_dot_product_attention(q, k, v, attn_mask=additive)[:, 0])
         if self.style == "module":
@@ -79,7 +83,10 @@ CASES = [
     ("module", -torch.inf),
     ("max_pool", -torch.inf),
     ("max_pool", LOWEST),
+    ("max_pool", -100.0),
     ("amax", -1e4),
+    ("amin", 1e4),
+    ("gate", -1e4),
 ]
 
 
