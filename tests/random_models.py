@@ -308,7 +308,9 @@ def quantize_is_no_worse_than_calibration(case, folder):
 
 def file_equals_simulation(case, folder):
     """A tie that a runtime rounds the other way can spread over one example, but a fault spoils nearly all."""
-    fixed = case.backend == "NNIE"  # Its format holds the factors of an upsampling, so it refuses other image sizes.
+    # Dynamic image axes make torch's export several times slower, so a third of each backend's seeds have them.
+    # NNIE's format holds the factors of an upsampling, and refuses them.
+    fixed = case.backend == "NNIE" or (case.seed + case.seed // len(BACKENDS)) % 3 != 0
     axes = {"x": {0: "batch"} if fixed else {0: "batch", 2: "height", 3: "width"}}
     path = fxquant.convert_deploy(case.quantized, case.backend, None, inputs(2, *SIZE), folder, dynamic_axes=axes).onnx
     plain_session = case.backend in ("ONNXRuntime", "ONNX_QNN")
