@@ -3,8 +3,8 @@
 import html
 import os
 import shutil
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,15 @@ from torch import nn
 from fxquant.custom_quantizer.backends import Backend, BackendType
 from fxquant.custom_quantizer.record import record_of
 from fxquant.custom_quantizer.registry import get_backend
-from fxquant.deploy.export import export_marked
+from fxquant.deploy.axes import DynamicAxes
+from fxquant.deploy.export import Export, export_marked
+from fxquant.deploy.file_set import QLINEAR_COPY, earlier_files, list_files
 from fxquant.deploy.half import to_half
-from fxquant.deploy.inputs import DynamicAxes, ExampleCall
+from fxquant.deploy.inputs import ExampleCall
 from fxquant.deploy.qdq import to_qdq
+from fxquant.deploy.state import with_state
 from fxquant.deploy.verification import Verification, verify_call
+from fxquant.deploy.verification.verify import check_float_model
 from fxquant.deploy.writers import WRITERS, Job
 from fxquant.errors import ExportError, VerificationError, unknown
 from fxquant.runtime import format_calibration_cache
@@ -31,13 +35,17 @@ __all__ = ["DeployResult", "convert_deploy", "convert_merge_bn", "convert_onnx"]
 
 @dataclass(frozen=True)
 class DeployResult:
-    """The files written. ``commands`` holds a ``trtexec`` line for each TensorRT route, to run in their folder."""
+    """The files written. ``commands`` holds a ``trtexec`` line for each TensorRT route, to run in their folder.
+
+    ``state`` names, for each input that stands for a buffer of the model, the output that has its next value.
+    """
 
     onnx: Path
     files: tuple[Path, ...]
     commands: Mapping[str, str]
     notes: tuple[str, ...]
     verification: Verification | None = None
+    state: Mapping[str, str] = field(default_factory=dict)
 
     def _sibling(self, suffix: str) -> Path | None:
         path = self.onnx.with_name(self.onnx.stem + suffix)
@@ -87,15 +95,17 @@ def convert_deploy(
     method: str | None = None,
     fp16: bool = False,
     verify: bool = True,
+    float_model: nn.Module | None = None,
     **unexpected: Any,
 ) -> DeployResult:
     """Write ``<model_name>.onnx``, the Q/DQ graph that computes what ``model`` simulates, and the backend's files.
 
     Give the inputs as shapes by name, or as ``dummy_input``: a tensor, a tuple of arguments or a dict of keyword
     arguments. ``tensorrt_version`` goes into the calibration cache's header. ``method`` exports another entry point
-    than ``forward``. With ``fp16``, what is not quantized computes in FP16. The files are checked against the
-    simulation layer by layer, unless ``verify`` is False. The model is not changed, and a failure leaves earlier files
-    as they were.
+    than ``forward``. With ``fp16``, what is not quantized computes in FP16. Unless ``verify`` is False, the files
+    are checked against the simulation, also on other values and sizes, and measured against ``float_model`` or else
+    against ``model`` with quantization off. The model is not changed. The files replace all those of an earlier export
+    of that name, and a failure leaves these as they were.
     """
     for name in unexpected:
         raise unknown("argument of convert_deploy", name, convert_deploy.__kwdefaults__ or ())
@@ -110,39 +120,63 @@ def convert_deploy(
         if name not in WRITERS:
             raise unknown("writer", name, WRITERS)
     format_calibration_cache({"check": 1.0}, tensorrt_version)  # A bad version should not cost a whole export.
+    check_float_model(float_model)
 
     model = unwrap(model)
-    call = ExampleCall.build(model, input_shape_dict, dummy_input, input_names, method)
-    marked = export_marked(model, call, output_names=output_names, dynamic_axes=dynamic_axes, opset=opset)
-    with staged(output_path) as folder:
-        job = Job(marked, folder, model_name, tensorrt_version, fp16)
-        editor = to_qdq(marked, backend)
+    call = with_state(model, ExampleCall.build(model, input_shape_dict, dummy_input, input_names, method))
+    export = export_marked(model, call, output_names=output_names, dynamic_axes=dynamic_axes, opset=opset)
+    with staged(output_path, replacing=earlier_files(output_path, model_name)) as folder:
+        job = Job(export.marked, folder, model_name, tensorrt_version, fp16, sizes=export.interface.sizes)
+        editor = to_qdq(export.marked, backend)
         if fp16:
             to_half(editor)
         editor.save(job.path(f"{backend.qdq_suffix}.onnx"))
         for name in backend.writers:
             WRITERS[name](job)
-        if deploy_to_qlinear and model_name != "onnx_quantized_model":
-            shutil.copyfile(job.path(".onnx"), folder / "onnx_quantized_model.onnx")
-        verification = verify_call(model, job.path(".onnx"), call) if verify else None
-        job.notes += verification.notes if verification else ()
+        list_files(path := job.path(".onnx"))
+        if deploy_to_qlinear and path.name != QLINEAR_COPY:
+            shutil.copyfile(path, folder / QLINEAR_COPY)
+        verification = None
+        if verify:
+            verification = verify_call(model, path, call, export.assumed, float_model, is_random=dummy_input is None)
         files = tuple(Path(output_path, file.name) for file in sorted(folder.iterdir()))
-    for note in job.notes:
+    notes = (*job.notes, *_notes(call, export, verification))
+    for note in notes:
         logger.warning(note)
-    return DeployResult(Path(output_path, f"{model_name}.onnx"), files, job.commands, tuple(job.notes), verification)
+    return DeployResult(Path(output_path, path.name), files, job.commands, notes, verification, export.interface.state)
+
+
+def _notes(call: ExampleCall, export: Export, verification: Verification | None) -> Iterator[str]:
+    """Yield what users must know of how the file differs from their call of the model."""
+    yield from call.notes
+    if state := export.interface.state:
+        pairs = [f"{output!r} back as {name!r}" for name, output in state.items()]
+        more = f", and so on for {len(pairs) - 2} more" if pairs[2:] else ""
+        yield f"The model keeps state, which the file takes and returns. Feed {', '.join(pairs[:2])}{more}."
+    for condition in export.enforced:
+        yield f"The file raises an error unless {condition}, since the model's code was traced on that side only."
+    if verification is not None:
+        yield from verification.notes
+    elif export.interface.sizes:
+        assumed = [str(each) for each in export.assumed if each.source] + ["no dynamic size is 0 or 1"]
+        yield f"The trace assumed that {' and '.join(assumed)}. Without verification, the file may be wrong elsewhere."
 
 
 def deploy_any_batch(model: nn.Module, dummy_input: Any, **options: Any) -> DeployResult:
-    """``convert_deploy`` with axis 0 of every input dynamic, or fixed if the model cannot be exported so."""
+    """``convert_deploy`` with a dynamic batch, or with a fixed one if the model cannot be exported so.
+
+    The batch is axis 0 of the first input, and of the others that are as long.
+    """
     backend, inputs = record_of(model).rules.backend, ExampleCall.build(unwrap(model), None, dummy_input).inputs
+    lengths = {name: len(tensor) for name, tensor in inputs.items() if tensor.dim()}
     try:
-        axes = {name: [0] for name, tensor in inputs.items() if tensor.dim()}
+        axes = {name: [0] for name, length in lengths.items() if length == next(iter(lengths.values()))}
         return convert_deploy(model, backend, dummy_input=dummy_input, dynamic_axes=axes, **options)
     except VerificationError:
         raise
     except ExportError:
         result = convert_deploy(model, backend, dummy_input=dummy_input, **options)
-        logger.warning("The model's code fixes its batch size, so the export has the example's.")
+        logger.warning("The model's code depends on its batch size, so the export has the example's.")
         return result
 
 
@@ -155,8 +189,16 @@ def convert_onnx(
     input_names: Sequence[str] | None = None,
     **options: Any,
 ) -> None:
-    """Write the Q/DQ graph alone. ``options`` are ``output_names``, ``dynamic_axes`` and ``opset``."""
+    """Write the Q/DQ graph alone. ``options`` are ``output_names``, ``dynamic_axes`` and ``opset``.
+
+    With dynamic axes it is verified, since nothing else shows that the code does not branch on them.
+    """
     backend, model, path = record_of(model).rules.backend, unwrap(model), Path(onnx_model_path)
-    marked = export_marked(model, ExampleCall.build(model, input_shape_dict, dummy_input, input_names), **options)
-    with staged(path.parent) as folder:
-        to_qdq(marked, backend).save(folder / path.name)
+    call = with_state(model, ExampleCall.build(model, input_shape_dict, dummy_input, input_names))
+    export = export_marked(model, call, **options)
+    earlier = earlier_files(path.parent, path.stem) if path.suffix == ".onnx" else ()
+    with staged(path.parent, replacing=earlier) as folder:
+        to_qdq(export.marked, backend).save(folder / path.name)
+        verification = verify_call(model, folder / path.name, call, export.assumed) if export.interface.sizes else None
+    for note in _notes(call, export, verification):
+        logger.warning(note)

@@ -12,46 +12,72 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.deploy.export import export_float
+from fxquant.deploy.flat import export_copy
 from fxquant.deploy.inputs import ExampleCall
+from fxquant.deploy.interface import Interface
+from fxquant.deploy.state import with_state
 from fxquant.errors import ConfigError
 from fxquant.runtime import create_runner
 from fxquant.runtime.onnx_files import input_signatures, load_model, model_files
 from fxquant.utils.batches import arguments, to_device
 from fxquant.utils.modules import unwrap
-from fxquant.utils.trees import map_tensors, tensors_in
+from fxquant.utils.trees import map_tensors, named_tensors
 
 _ROUNDS, _SECONDS = 50, 2.0
 
 
 class Deployment:
+    """Calls a file as its float model is called. State starts from that model's, and is fed back."""
+
     def __init__(self, float_model: nn.Module, path: Path, runtime: str) -> None:
         self.float_model, self.path, self.runtime = unwrap(float_model), path, runtime
         self.runner = create_runner(path, runtime)
-        shape = next(iter(input_signatures(load_model(path, external_weights=False).graph).values()))[1]
+        model = load_model(path, external_weights=False)
+        shape = next(iter(input_signatures(model.graph).values()))[1]
         self.batch_size = shape[0] if shape and shape[0] > 0 else None  # If it is fixed.
+        interface = Interface.of(model)
+        self._updates, self._returned = interface.state, interface.returned
+        self._start = export_copy(self.float_model) if self._updates else None
+        self._state: dict[str, np.ndarray] = {}
 
     def _call(self, batch: Any) -> Any:
         return to_device(arguments(self.float_model.forward, batch), torch.device("cpu"))
 
     def _feed(self, call: Any) -> dict[str, np.ndarray]:
         args, kwargs = call
-        named, names = dict(tensors_in(kwargs, "")), self.runner.input_names
-        tensors = [tensor for _, tensor in tensors_in(args, "")] + list(named.values())
+        names = [name for name in self.runner.input_names if name not in self._updates]
+        named = named_tensors(kwargs, objects=True)
+        tensors = [*named_tensors(args, objects=True).values(), *named.values()]
         if len(tensors) != len(names):
             raise ConfigError(
                 f"A batch has {len(tensors)} tensors, and '{self.path}' takes {names}. Give the same inputs."
             )
+        if self._start is not None:
+            example = with_state(self._start, ExampleCall.build(self._start, None, kwargs or args))
+            values = list(example.inputs.values())[len(names) :]
+            self._state, self._start = {n: x.numpy() for n, x in zip(self._updates, values, strict=True)}, None
         feed = named if named.keys() == set(names) else dict(zip(names, tensors, strict=True))
         return {name: (x.float() if x.is_floating_point() else x).detach().numpy() for name, x in feed.items()}
+
+    def _run(self, feed: dict[str, np.ndarray]) -> list[np.ndarray]:
+        outputs = self.runner.run(feed | self._state)
+        self._state = {name: outputs[update] for name, update in self._updates.items()}
+        return list(outputs.values())[: self._returned]
 
     def __call__(self, batch: Any) -> list[Tensor]:
         """A file with a fixed batch size gets the batch in parts, the last one filled up with repeats."""
         feed = self._feed(self._call(batch))
-        count = len(next(iter(feed.values())))
+        count = len(np.atleast_1d(next(iter(feed.values()))))
         if self.batch_size in (None, count):
-            return [torch.from_numpy(each) for each in self.runner.run(feed).values()]
+            return [torch.from_numpy(each) for each in self._run(feed)]
         rows = np.arange(-(-count // self.batch_size) * self.batch_size).reshape(-1, self.batch_size) % count
-        parts = [self.runner.run({name: x[part] for name, x in feed.items()}).values() for part in rows]
+        batched = [name for name, x in feed.items() if x.shape[:1] == (count,)]
+        parts = [self._run(feed | {name: feed[name][part] for name in batched}) for part in rows]
+        if self._updates or any(each.shape[:1] != (self.batch_size,) for each in parts[0]):
+            raise ConfigError(
+                f"'{self.path}' takes {self.batch_size} examples at once, and its results for parts of a batch of "
+                f"{count} cannot be joined. Give batches of that size, or export with dynamic_axes."
+            )
         return [torch.from_numpy(np.concatenate(each))[:count] for each in zip(*parts, strict=True)]
 
     def _resized(self, batch: Any, size: int) -> Any:
@@ -67,7 +93,7 @@ class Deployment:
         """Median latencies from interleaved runs, and the sizes of both files."""
         feed, call = (
             self._feed(self._resized(batch, size)),
-            ExampleCall.build(self.float_model, None, self.example(batch, size)),
+            with_state(self.float_model, ExampleCall.build(self.float_model, None, self.example(batch, size))),
         )
         with tempfile.TemporaryDirectory(prefix="fxquant-") as folder:
             export_float(self.float_model, call, exact := Path(folder, "float.onnx"))
@@ -77,7 +103,7 @@ class Deployment:
                 "quantized_file_mib": _mib(self.path),
             }
             jobs = {"float": (create_runner(exact, self.runtime), {k: v.numpy() for k, v in call.inputs.items()})}
-        times = median_times(jobs | {"quantized": (self.runner, feed)})
+        times = median_times(jobs | {"quantized": (self.runner, feed | self._state)})
         return figures | {f"{name}_ms": 1000 * seconds for name, seconds in times.items()}
 
 

@@ -1,5 +1,8 @@
 """A quantized model on real INT8 CPU kernels, as an ``nn.Module``."""
 
+import base64
+import inspect
+import io
 import json
 import os
 import tempfile
@@ -7,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import torch
 from torch import Tensor, nn
@@ -14,21 +18,25 @@ from torch import Tensor, nn
 from fxquant.api.quantize import quantize
 from fxquant.convert_deploy import convert_deploy, deploy_any_batch
 from fxquant.custom_quantizer.record import is_prepared, record_of
+from fxquant.deploy.flat import Flat, attempt, export_copy
+from fxquant.deploy.inputs import ExampleCall, by_parameter, positional_parameters
+from fxquant.deploy.interface import Interface
+from fxquant.deploy.state import with_state
 from fxquant.errors import CheckpointError, ConfigError, ExportError
 from fxquant.runtime import Runner, create_runner
 from fxquant.runtime.onnx_files import load_model
-from fxquant.utils.batches import run_batch
 from fxquant.utils.files import staged
-from fxquant.utils.modules import evaluating, unwrap
-from fxquant.utils.trees import tensors_in
+from fxquant.utils.modules import unwrap
+from fxquant.utils.trees import leaves_in, named_outputs, named_tensors
 
 _KEY = "fxquant.module"
 
 
 class Int8Module(nn.Module):
-    """Runs an ONNX graph, which is its only state. It gives no gradients, and returns tensors on the CPU.
+    """Runs an ONNX graph. It gives no gradients, and returns tensors on the CPU.
 
-    The graph's metadata names the runtime, and holds the nesting of the outputs as JSON with 0 for each tensor.
+    The graph's metadata names the runtime, the parameters of the model's forward and the arguments that are fixed. It
+    holds the nesting of the outputs as JSON with 0 for each tensor, and the first values of the model's state.
     """
 
     graph: Tensor
@@ -40,18 +48,32 @@ class Int8Module(nn.Module):
 
     def _open(self) -> None:
         model = onnx.load_from_string(self.graph.cpu().numpy().tobytes())
-        notes = json.loads(next(entry.value for entry in model.metadata_props if entry.key == _KEY))
-        self.runner: Runner = create_runner(model, notes["runtime"], threads=torch.get_num_threads())
-        self._nesting = notes["outputs"]
+        self._notes = json.loads(next(entry.value for entry in model.metadata_props if entry.key == _KEY))
+        self.runner: Runner = create_runner(model, self._notes["runtime"], threads=torch.get_num_threads())
+        self._updates = Interface.of(model).state
+        self.reset_state()
+
+    def reset_state(self) -> None:
+        """Set the buffers that the model's forward writes back to what they were at the conversion."""
+        saved = self._notes.get("state", {})
+        self.state = {name: np.load(io.BytesIO(base64.b64decode(text))) for name, text in saved.items()}
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        names = self.runner.input_names
-        given = [tensor for _, tensor in tensors_in(args, "")]
-        if len(given) > len(names):
-            raise ConfigError(f"The model takes the {len(names)} tensors {names}, not {len(given)}.")
-        feed = dict(zip(names, given, strict=False)) | dict(tensors_in(kwargs, ""))
-        outputs = self.runner.run({name: tensor.detach().cpu().numpy() for name, tensor in feed.items()})
-        return _nested(self._nesting, map(torch.from_numpy, outputs.values()))
+        names = [name for name in self.runner.input_names if name not in self.state]
+        given = by_parameter(self._notes.get("parameters", ()), args, kwargs)
+        for name, value in _fixed_arguments(given).items():
+            if value != (fixed := self._notes.get("fixed", {}).get(name, "None")) and "fixed" in self._notes:
+                raise ConfigError(f"The model was converted with {name}={fixed}, not {value}. Convert it again.")
+        feed = named_tensors(given, objects=True)
+        if len(feed) > len(names):
+            raise ConfigError(f"The model takes the {len(names)} tensors {names}, not {len(feed)}.")
+        # Positional tensors go by their order.
+        keywords = named_tensors(kwargs, objects=True)
+        feed = dict(zip(names, (x for name, x in feed.items() if name not in keywords), strict=False)) | keywords
+        outputs = self.runner.run({name: x.detach().cpu().numpy() for name, x in feed.items()} | self.state)
+        self.state = {name: outputs[update] for name, update in self._updates.items()}
+        tensors = [torch.from_numpy(each) for each in outputs.values()]
+        return _nested(self._notes["outputs"], iter(tensors), iter(tensors[self._notes.get("returned", 0) :]))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an ordinary ONNX file."""
@@ -71,6 +93,7 @@ class Int8Module(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._open()
+        self.state = state.get("state", self.state)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         self.graph = state_dict.get(prefix + "graph", self.graph).clone()  # Its length differs from model to model.
@@ -93,10 +116,7 @@ def convert_to_int8(model: nn.Module, example_inputs: Any, *, dynamic_axes: Any 
         else:
             result = convert_deploy(model, backend, None, example_inputs, folder, dynamic_axes=dynamic_axes)
         graph = load_model(result.onnx)
-    with evaluating(model):
-        nesting = _nesting(run_batch(model, example_inputs, labelled=False))
-    runtime = "onnxruntime" if backend.outputs else "openvino"
-    graph.metadata_props.add(key=_KEY, value=json.dumps({"runtime": runtime, "outputs": nesting}))
+    graph.metadata_props.add(key=_KEY, value=json.dumps(_notes(unwrap(model), example_inputs)))
     module = Int8Module(graph)
     if not any(layer.weighted and layer.precision == "int8" for layer in module.runner.layers()):
         raise ExportError(
@@ -106,19 +126,55 @@ def convert_to_int8(model: nn.Module, example_inputs: Any, *, dynamic_axes: Any 
     return module
 
 
+def _notes(model: nn.Module, example_inputs: object) -> dict[str, object]:
+    """Return what an ``Int8Module`` must know to be called as ``model`` is."""
+    call = with_state(model, ExampleCall.build(model, None, example_inputs))
+    names, parameters = list(call.inputs), positional_parameters(model.forward)
+    if written := [names[index] for index in call.written if names[index] in call.argument_names]:
+        raise ExportError(f"The model writes into its argument {written[0]!r}, which a graph cannot. Return it too.")
+    flat = Flat(export_copy(model), call)
+    result, _ = attempt(lambda: flat.invoke([x.clone() for x in call.inputs.values()]), call.inputs)
+    defaults = {name: each.default for name, each in inspect.signature(model.forward).parameters.items()}
+    return {
+        "runtime": "onnxruntime" if record_of(model).rules.backend.outputs else "openvino",
+        "parameters": parameters,
+        "fixed": _fixed_arguments(defaults | by_parameter(parameters, *call.structure)),
+        "outputs": _nesting(result),
+        "returned": len(named_outputs(result)),
+        "state": {name: _encoded(call.inputs[name]) for name in names[len(call.argument_names) :]},
+    }
+
+
+def _fixed_arguments(given: Mapping[str, object]) -> dict[str, str]:
+    leaves = leaves_in(given, "")
+    return {name: repr(leaf) for name, leaf in leaves if leaf is None or isinstance(leaf, int | float | str)}
+
+
+def _encoded(tensor: Tensor) -> str:
+    np.save(file := io.BytesIO(), tensor.numpy())
+    return base64.b64encode(file.getvalue()).decode()
+
+
 def _nesting(value: Any) -> Any:
     if isinstance(value, Mapping) or hasattr(value, "_asdict") or hasattr(value, "__dataclass_fields__"):
         items = value if isinstance(value, Mapping) else value._asdict() if hasattr(value, "_asdict") else vars(value)
         return {"dict": {str(key): _nesting(item) for key, item in items.items()}}
     if isinstance(value, list | tuple):
         return {"list" if isinstance(value, list) else "tuple": [_nesting(item) for item in value]}
-    return 0 if isinstance(value, Tensor) else None
+    if isinstance(value, Tensor):
+        return 0
+    if registered := named_tensors(value):
+        return {"dict": dict.fromkeys(registered, 0)}
+    return {"object": list(held)} if (held := named_tensors(value, objects=True)) else None
 
 
-def _nested(nesting: Any, tensors: Iterator[Tensor]) -> Any:
+def _nested(nesting: Any, tensors: Iterator[Tensor], of_objects: Iterator[Tensor]) -> Any:
+    """The tensors inside other objects than containers are the graph's later outputs."""
     if not nesting:
         return None if nesting is None else next(tensors)
+    if "object" in nesting:
+        return {key: next(of_objects) for key in nesting["object"]}
     if "dict" in nesting:
-        return {key: _nested(item, tensors) for key, item in nesting["dict"].items()}
-    items = [_nested(item, tensors) for item in nesting.get("list", nesting.get("tuple"))]
+        return {key: _nested(item, tensors, of_objects) for key, item in nesting["dict"].items()}
+    items = [_nested(item, tensors, of_objects) for item in nesting.get("list", nesting.get("tuple"))]
     return items if "list" in nesting else tuple(items)

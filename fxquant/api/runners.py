@@ -24,16 +24,17 @@ class TorchRunner:
         parameters = inspect.signature(unwrap(model).forward).parameters.values()
         self._known = [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
         self.input_names = [each.name for each in parameters if each.name in self._known and each.default is each.empty]
+        self._takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
         self.output_names: list[str] = []  # Known once it has run.
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        for name in inputs.keys() - set(self._known):
+        for name in () if self._takes_any else inputs.keys() - set(self._known):
             raise unknown("input", name, self._known)
         if missing := [name for name in self.input_names if name not in inputs]:
             raise ConfigError(f"The inputs {missing} are missing. Give an array for each of {self.input_names}.")
         tensors = to_device({name: torch.tensor(array) for name, array in inputs.items()}, device_of(self.model))
         with evaluating(self.model):
-            outputs: dict[str, Tensor] = named_outputs(self.model(**tensors))
+            outputs: dict[str, Tensor] = named_outputs(self.model(**tensors), objects=True)
         self.output_names = list(outputs)
         return {name: tensor.cpu().numpy() for name, tensor in outputs.items()}
 

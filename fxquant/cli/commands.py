@@ -19,7 +19,8 @@ from fxquant.cli.models import explained, load_model
 from fxquant.cli.output import Result
 from fxquant.cli.settings import read_config
 from fxquant.convert_deploy import convert_deploy, deploy_any_batch
-from fxquant.deploy.inputs import example_of_file
+from fxquant.deploy.file_set import earlier_files
+from fxquant.deploy.interface import example_inputs_of
 from fxquant.errors import ConfigError
 from fxquant.prepare_by_platform import prepare_by_platform
 from fxquant.runtime import format_calibration_cache
@@ -50,10 +51,10 @@ def quantize(options: Any) -> Result:
         part.check()
     example = calibration.inputs(options.batch or 2)
     evaluation.check_labels(_try(model, example), bool(options.labels))
-    with staged(options.out) as folder:
+    with staged(options.out, replacing=earlier_files(options.out, options.name)) as folder:
         quantized = fxquant.quantize(model, calibration, backend, config)
         settings = {key: getattr(options, key) for key in ("fp16", "opset", "tensorrt_version")}
-        settings |= {"output_path": folder, "model_name": options.name}
+        settings |= {"output_path": folder, "model_name": options.name, "float_model": model}
         if options.batch:
             exported = convert_deploy(quantized, backend, dummy_input=example, **settings)
         else:
@@ -107,7 +108,7 @@ def bench(options: Any) -> Result:
                 comparison.add(run_batch(model, batch), deployed(batch), labels_of(batch))
         figures |= comparison.figures() | {"examples": examples.count}
     else:
-        _try(model, example := example_of_file(options.onnx))
+        _try(model, example := tuple(example_inputs_of(options.onnx).values()))
         check_batch(model, deployed.example(example, 1), options.batch)
     figures |= deployed.timings(example, options.batch)
     kernels = [layer for layer in deployed.runner.layers() if layer.weighted]

@@ -12,7 +12,8 @@ from fxquant.deploy.gains import place_gains
 from fxquant.deploy.markers import MarkedModel, Marker
 
 
-def tidy(marked: MarkedModel, dynamic_axes: Mapping[str, Mapping[int, str]]) -> None:
+def tidy(marked: MarkedModel, labels: Mapping[tuple[str, int], str]) -> None:
+    """Simplify the graph, and give the axes of its inputs and outputs their ``labels``."""
     model, editor = marked.model, Editor(marked.model)
     made: dict[tuple[Marker, Any], ir.Value] = {}
     for node, marker in marked.marked_nodes():
@@ -28,7 +29,7 @@ def tidy(marked: MarkedModel, dynamic_axes: Mapping[str, Mapping[int, str]]) -> 
         elif node.op_type == "ReduceMean":
             _to_global_pool(editor, node)
     place_gains(marked, editor)
-    _name_axes(model.graph, dynamic_axes)
+    _name_axes(model.graph, labels)
     # The exporter's notes hold the paths and source lines of the user's machine.
     passes.ClearMetadataAndDocStringPass()(model)
     for value in (
@@ -72,12 +73,12 @@ def _to_global_pool(editor: Editor, node: ir.Node) -> None:
     editor.replace(node, pooled if keeps else editor.add(node, f"{result.name}_flat", "Flatten", pooled))
 
 
-def _name_axes(graph: ir.Graph, dynamic_axes: Mapping[str, Mapping[int, str]]) -> None:
-    labels: dict[str, str] = {}
+def _name_axes(graph: ir.Graph, labels: Mapping[tuple[str, int], str]) -> None:
+    names: dict[str, str] = {}
     for value in (*graph.inputs, *graph.outputs):
-        for axis, label in dynamic_axes.get(str(value.name), {}).items():
-            if value.shape is not None and not isinstance(value.shape[axis], int):
-                labels.setdefault(str(value.shape[axis]), label)
+        for axis, size in enumerate(value.shape or ()):
+            if not isinstance(size, int) and (label := labels.get((str(value.name), axis))):
+                names.setdefault(str(size), label)
     for value in (*graph.inputs, *(each for node in graph for each in node.outputs)):
         if value.shape is not None:
-            value.shape = ir.Shape([labels.get(str(size), size) for size in value.shape])
+            value.shape = ir.Shape([names.get(str(size), size) for size in value.shape])

@@ -3,45 +3,39 @@
 import io
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, redirect_stderr
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
 from fxquant.custom_quantizer.record import record_of
-from fxquant.custom_quantizer.sites import Sites
+from fxquant.deploy import interface
+from fxquant.deploy.axes import DynamicAxes, Size, input_sizes, named_axes, with_lengths
 from fxquant.deploy.cleanup import tidy
+from fxquant.deploy.conditions import Condition, declared_conditions, enforce, traced_conditions
 from fxquant.deploy.edit import Editor
-from fxquant.deploy.inputs import DynamicAxes, ExampleCall, choose_names, named_axes
+from fxquant.deploy.flat import Flat, ModelFails, attempt, export_copy, plain_modes, unquantized_copy
+from fxquant.deploy.inputs import ExampleCall, choose_names
 from fxquant.deploy.markers import MarkedModel, Recorder, Role
 from fxquant.deploy.opset import choose_opset, lower_opset
+from fxquant.deploy.recurrent import RecurrentLayers
+from fxquant.deploy.state import growing_axes
 from fxquant.errors import ConfigError, ExportError, FxquantError
-from fxquant.graph.watch import random_state_kept
-from fxquant.utils.modules import copy_model
-from fxquant.utils.ranges import quantizers
 from fxquant.utils.trees import named_outputs
 
 
-class Flat(nn.Module):
-    """The model as a function from tensors to tensors."""
+@dataclass(frozen=True)
+class Export:
+    """A marked model. It fails unless the ``enforced`` conditions hold, and takes the ``assumed`` ones on trust."""
 
-    def __init__(self, model: nn.Module, call: ExampleCall) -> None:
-        super().__init__()
-        self.model, self.call = model, call
-        self.before: Callable[[], None] = lambda: None
-
-    def named_outputs(self, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
-        self.before()
-        args, kwargs = self.call.arguments(tensors)
-        result = (getattr(self.model, self.call.method) if self.call.method else self.model)(*args, **kwargs)
-        return named_outputs(result)
-
-    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(self.named_outputs(tensors).values())
+    marked: MarkedModel
+    interface: interface.Interface
+    assumed: list[Condition]
+    enforced: list[Condition]
 
 
 def export_marked(
@@ -51,51 +45,102 @@ def export_marked(
     output_names: Sequence[str] | None = None,
     dynamic_axes: DynamicAxes | None = None,
     opset: int | None = None,
-) -> MarkedModel:
+) -> Export:
     """Export ``model`` in eval mode, with BN folded and a marker for each quantizer. ``model`` is not touched."""
-    model = export_copy(model)
-    recorder, flat = Recorder(model), Flat(model, call).eval()
-    inputs = _stretched(call, dynamic_axes)
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False), random_state_kept():
-        outputs = _run_once(flat, list(inputs.values()))
-        if not any(marker.grid is not None and marker.role is not Role.RANGE for marker in recorder.markers):
-            raise ExportError("Nothing in the model is quantized. See print(fxquant.get_plan(model)) for the reasons.")
-        names = choose_names(output_names, [f"{name}_output" if name in inputs else name for name in outputs], "output")
-        if clash := set(names) & inputs.keys():
-            raise ConfigError(f"{min(clash)!r} names both an input and an output. Choose distinct names.")
-        dynamic = named_axes(dynamic_axes, inputs | dict(zip(names, outputs.values(), strict=True)))
-        version = choose_opset(opset, record_of(model).rules.backend.opset, recorder.markers)
-        recorder.unregister_state()
-        flat.before = recorder.start_tracing
-        marked = MarkedModel(_to_onnx(flat, inputs, names, dynamic, version), recorder.markers)
-    tidy(marked, dynamic)
+    plain = Flat(unquantized_copy(model), call)
+    outputs, returned = _named_outputs(plain, output_names)
+    axes = named_axes(dynamic_axes, call.inputs | outputs)
+    for name, growing in growing_axes(call, list(outputs.values())).items():
+        axes[name] = {axis: Size(f"{name}_axis_{axis}") for axis in growing} | axes.get(name, {})
+    sizes = input_sizes(axes, call.inputs)
+    inputs = traceable_inputs(plain, sizes)
+    flat = Flat(export_copy(model), call)
+    recorder, recurrent = Recorder(flat.model), _recurrent_layers(flat)
+    flat.run(inputs)
+    if not any(marker.grid is not None and marker.role is not Role.RANGE for marker in recorder.markers):
+        raise ExportError("Nothing in the model is quantized. See print(fxquant.get_plan(model)) for the reasons.")
+    version = choose_opset(opset, record_of(model).rules.backend.opset, recorder.markers)
+    recorder.unregister_state()
+    recorder.start_tracing()
+    recurrent.position = 0
+    graph, conditions = _to_onnx(flat, inputs, list(outputs), sizes, version)
+    marked = MarkedModel(graph, recorder.markers)
+    labels = {(name, axis): size.label for name in outputs for axis, size in axes.get(name, {}).items()}
+    tidy(marked, {place: size.label for size in sizes for place in size.places} | labels)
+    declared = declared_conditions(sizes)
+    untried = [each for each in conditions if each.source and not any(each.violations(sizes, inputs))]
+    enforced = [each for each in untried if not each.follows_from(sizes)]
+    enforce(marked.model, declared + enforced, sizes)
     lower_opset(marked.model, version, required=opset is not None)
-    return marked
+    names, updates = list(inputs), list(outputs)[len(outputs) - len(call.written) :]
+    state = {names[i]: y for i, y in zip(call.written, updates, strict=True) if names[i] not in call.argument_names}
+    shapes = {name: list(x.shape) for name, x in inputs.items()}
+    described = interface.Interface(state, tuple(sizes), shapes, returned)
+    marked.model.metadata_props[interface.KEY] = described.to_json()
+    return Export(marked, described, [each for each in conditions if each not in untried], enforced)
 
 
-def export_float(model: nn.Module, call: ExampleCall, path: Path, dynamic_axes: DynamicAxes | None = None) -> None:
-    """Write a float model as torch exports it, to compare with."""
-    flat, inputs = Flat(export_copy(model), call).eval(), _stretched(call, dynamic_axes)
-    with torch.inference_mode(False), torch.no_grad():
-        names = [f"output_{index}" for index in range(len(_run_once(flat, list(inputs.values()))))]
-        Editor(_to_onnx(flat, inputs, names, named_axes(dynamic_axes, inputs), 18)).save(path)
+def export_float(model: nn.Module, call: ExampleCall, path: Path) -> None:
+    """Write a float model with the example's sizes, to compare with."""
+    flat = Flat(export_copy(model), call)
+    recurrent = _recurrent_layers(flat)
+    names = list(_named_outputs(flat, None)[0])
+    recurrent.position = 0
+    Editor(_to_onnx(flat, call.inputs, names, [], 18)[0]).save(path)
 
 
-def _stretched(call: ExampleCall, dynamic_axes: DynamicAxes | None) -> dict[str, Tensor]:
-    """The inputs with no dynamic axis of size 1, which torch.export takes for a constant."""
-    inputs = dict(call.inputs)
-    for name, axes in named_axes({k: v for k, v in (dynamic_axes or {}).items() if k in inputs}, inputs).items():
-        for axis in axes:
-            inputs[name] = torch.cat([inputs[name]] * 2, axis) if inputs[name].shape[axis] == 1 else inputs[name]
-    return inputs
+def _named_outputs(flat: Flat, given: Sequence[str] | None) -> tuple[dict[str, Tensor], int]:
+    """Return the example's outputs under their names in the file, and how many the model returns in containers."""
+    inputs = flat.call.inputs
+    result, written = attempt(lambda: flat.invoke([x.clone() for x in inputs.values()]), inputs)
+    returned = named_outputs(result, objects=True)
+    defaults = [f"{name}_output" if name in inputs else name for name in returned]
+    defaults += [f"{list(inputs)[index]}_next" for index in flat.call.written]
+    names = choose_names(given, defaults, "output", fewest=(count := len(named_outputs(result))))
+    if clash := set(names) & inputs.keys():
+        raise ConfigError(f"{min(clash)!r} names both an input and an output. Choose distinct names.")
+    return dict(zip(names, [*returned.values(), *written], strict=True)), count
 
 
-def _to_onnx(flat: Flat, inputs: dict[str, Tensor], names: list[str], dynamic: Any, version: int) -> ir.Model:
-    shapes = tuple(dict.fromkeys(dynamic.get(name, {}), torch.export.Dim.DYNAMIC) for name in inputs)
+def traceable_inputs(flat: Flat, sizes: Sequence[Size]) -> dict[str, Tensor]:
+    """Return the example with no dynamic size below 2, since torch.export takes 0 and 1 for constants."""
+    inputs = flat.call.inputs
+    lengths = {size: size.at_least(2) for size in sizes if size.of(inputs) < 2}
+    if not lengths:
+        return inputs
+    failure = None
+    # A sum of two short sizes, such as the length of a mask, needs more than they do.
+    for stretched in (lengths, *({x: n for x, n in lengths.items() if x is not size} for size in lengths)):
+        for candidate in with_lengths(inputs, sizes, stretched):
+            try:
+                if all(size.of(candidate) >= 2 for size in sizes):
+                    flat.run(candidate)
+                    return candidate
+            except ModelFails as error:
+                failure = failure or error.__cause__
+    raise ExportError(
+        f"The model fails once the dynamic {', '.join(repr(size.label) for size in lengths)} is 2: {failure}\nList all "
+        "the axes that must change with it in dynamic_axes, or give an example in which each has a size of 2 or more."
+    ) from failure
+
+
+def _recurrent_layers(flat: Flat) -> RecurrentLayers:
+    layers = RecurrentLayers()
+    has_some = any(isinstance(each, nn.RNNBase) for each in flat.model.modules())
+    flat.context = (lambda: layers) if has_some else nullcontext
+    return layers
+
+
+def _to_onnx(
+    flat: Flat, inputs: Mapping[str, Tensor], names: list[str], sizes: Sequence[Size], version: int
+) -> tuple[ir.Model, list[Condition]]:
+    places = [place for size in sizes for place in size.places]
+    shapes = tuple({axis: torch.export.Dim.AUTO for each, axis in places if each == name} for name in inputs)
     try:
-        with _quiet():
+        with plain_modes(), _quiet():
             example = tuple(tensor.clone() for tensor in inputs.values())
             program = torch.export.export(flat, example, dynamic_shapes=(shapes,), strict=False)
+            conditions = traced_conditions(program, list(inputs), sizes)
             exported = torch.onnx.export(
                 program, input_names=list(inputs), output_names=names, opset_version=max(version, 18), verbose=False
             )
@@ -108,38 +153,13 @@ def _to_onnx(flat: Flat, inputs: dict[str, Tensor], names: list[str], dynamic: A
             "tensor's values; export the part before such a step, or drop the dynamic axis that it fixes."
         ) from error
     assert exported is not None
-    return exported.model
-
-
-def export_copy(model: nn.Module) -> Any:
-    found = quantizers(model).values()
-    if found and not any(each.quantizing for each in found):
+    signature = exported.exported_program.graph_signature if exported.exported_program else program.graph_signature
+    for name in signature.buffers_to_mutate.values():
         raise ExportError(
-            "Fake quantization is off, so the export would not be what was simulated. "
-            "Call fxquant.calibrate(model, batches), or enable_quantization(model) after calibrating by hand."
+            f"The model writes into {name.removeprefix('model.')!r}, which the file cannot carry from call to call. "
+            "Keep that tensor in a buffer of the model, and nowhere else."
         )
-    plain = all(each.is_cpu and each.dtype == torch.float32 for each in model.parameters())
-    copy = copy_model(model, share_parameters=plain).to("cpu", torch.float32).eval()
-    for sites in copy.modules():
-        if isinstance(sites, Sites):
-            sites.closed = True
-    return copy
-
-
-def _run_once(flat: Flat, example: Sequence[Tensor]) -> dict[str, Tensor]:
-    try:
-        outputs = flat.named_outputs([tensor.clone() for tensor in example])
-    except FxquantError:
-        raise
-    except Exception as error:
-        shapes = [list(tensor.shape) for tensor in example]
-        raise ExportError(
-            f"The model fails on example inputs of shapes {shapes}: {error}\n"
-            "Check input_shape_dict, or pass real inputs as dummy_input."
-        ) from error
-    if not outputs:
-        raise ExportError("The model returns no tensor, so there is nothing to export.")
-    return outputs
+    return exported.model, conditions
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """Writes FP16 into the graph, for builds that take every type from it.
 
 Q and DQ stay in FP32 between casts, so that the scales are the trained ones. So does any operator that is not known
-to be safe, and any whose constants FP16 cannot hold, such as an attention mask. Inputs and outputs stay FP32.
+to be safe, and any whose constants FP16 cannot hold, such as an attention mask. So do attention's scores until
+they have been scaled down. Inputs and outputs stay FP32.
 """
 
 import numpy as np
@@ -19,6 +20,7 @@ _SAFE = {
     *("Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Expand", "DepthToSpace", "Resize"),
 }
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_BEFORE_SOFTMAX = ("MatMul", "Mul", "Div", "Add", "Where", "Reshape")
 
 
 def to_half(editor: Editor) -> None:
@@ -29,6 +31,7 @@ def to_half(editor: Editor) -> None:
     for node in reversed(graph):
         if node.op_type in _LAYERS or any(user in inner for each in node.outputs for user in each.consumers()):
             inner.add(node)
+    inner -= {each for node in graph if node.op_type == "Softmax" for each in _unscaled_scores(node)}
     floats = {value for node in graph for value in (*node.inputs, *node.outputs) if value and value.dtype == _FLOAT}
     floats |= {node.outputs[0] for node in graph if node.op_type == "DequantizeLinear"}
     halves: set[ir.Value] = set()
@@ -59,6 +62,18 @@ def to_half(editor: Editor) -> None:
             graph.append(node := ir.node("Cast", [value], {"to": _FLOAT}, name=f"Cast_{name}"))
             node.outputs[0].name, node.outputs[0].type, node.outputs[0].shape = name, ir.TensorType(_FLOAT), value.shape
             graph.outputs[index] = node.outputs[0]
+
+
+def _unscaled_scores(softmax: ir.Node) -> list[ir.Node]:
+    """Return the nodes from a product up to its softmax, if the product is scaled on the way and so may overflow."""
+    path = [softmax]
+    while path[-1].op_type != "MatMul":
+        sources = [each.producer() for each in path[-1].inputs if each is not None]
+        steps = [each for each in sources if each is not None and each.op_type in _BEFORE_SOFTMAX]
+        if not steps:
+            return []
+        path.append(steps[-1] if path[-1].op_type == "Where" else steps[0])
+    return path if any(each.op_type in ("Mul", "Div") for each in path) else []
 
 
 def _fits(value: ir.Value) -> bool:

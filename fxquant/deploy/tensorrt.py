@@ -2,22 +2,25 @@
 
 import json
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
-from fxquant.deploy.markers import Role
+from fxquant.deploy.axes import Size
+from fxquant.deploy.markers import Marker, Role
 from fxquant.deploy.strip import Stripped, strip
 from fxquant.deploy.table import tensor_grids
 from fxquant.deploy.writers import Job, register_writer
 from fxquant.runtime import format_calibration_cache, format_clip_ranges
+from fxquant.runtime.profiles import DEFAULT_BATCHES
 
 TABLE_NAMES = "fxquant.table"  # In the float model's metadata: the tensors that its table must list.
 
 
 @register_writer("tensorrt")
 def write_tensorrt(job: Job) -> None:
-    tail = [*_shape_flags(job.marked.model.graph), f"--saveEngine={job.name}.engine"]
+    sparsity = ["--sparsity=enable"] * any(map(_is_two_of_four, job.marked.markers))
+    tail = [*sparsity, *_shape_flags(job.marked.model.graph, job.sizes), f"--saveEngine={job.name}.engine"]
     typing = ["--int8", *["--fp16"] * job.fp16] if job.tensorrt_version.startswith("8") else ["--stronglyTyped"]
     job.commands["qdq"] = shlex.join(["trtexec", f"--onnx={job.name}.onnx", *typing, *tail])
     grids = [marker.grid for marker in job.marked.markers if marker.grid]
@@ -48,17 +51,33 @@ def _regridded(stripped: Stripped) -> Iterator[str]:
             yield marker.name.removesuffix(".weight")
 
 
-def _shape_flags(graph: ir.Graph) -> list[str]:
-    """A dynamic batch gets 1, 8 and 32. Other dynamic axes appear by name, for the user to fill in."""
-    dynamic = [(value.name, value.shape) for value in graph.inputs if value.shape and value.shape.is_dynamic()]
+def _is_two_of_four(marker: Marker) -> bool:
+    """Return whether a marker is a weight with at least two zeros in every four input channels."""
+    if marker.role is not Role.WEIGHT or marker.value is None or marker.value.dim() < 2 or not marker.value.any():
+        return False
+    grid = marker.grid
+    rows = marker.value.movedim(
+        1 if grid is None or grid.axis is None else grid.axis if grid.block_size else 1 - grid.axis, -1
+    )
+    return rows.shape[-1] % 4 == 0 and bool(((rows.reshape(-1, 4) != 0).sum(1) <= 2).all())
+
+
+def _shape_flags(graph: ir.Graph, sizes: Sequence[Size]) -> list[str]:
+    """A batch gets 1, 8 and 32, and a declared range its ends. Other axes appear by name, for the user to fill in."""
+    bounds: dict[tuple[str, int], Sequence[int]] = {}
+    for size in sizes:
+        if size.high is not None:
+            lengths = [size.at_least(each) for each in (1, (size.low + size.high) // 2, size.high)]
+            bounds |= dict.fromkeys(size.places, lengths)
+        elif any(axis == 0 for _, axis in size.places):
+            bounds |= dict.fromkeys(size.places, tuple(size.at_least(each) for each in DEFAULT_BATCHES))
+    dynamic = [(str(value.name), value.shape) for value in graph.inputs if value.shape and value.shape.is_dynamic()]
     flags = []
-    for flag, batch in (("min", 1), ("opt", 8), ("max", 32)) if dynamic else ():
-        sizes = [
+    for index, flag in enumerate(("min", "opt", "max")) if dynamic else ():
+        shapes = [
             f"{name}:"
-            + "x".join(
-                str(batch if axis == 0 and not isinstance(size, int) else size) for axis, size in enumerate(shape)
-            )
+            + "x".join(str(bounds[name, a][index] if (name, a) in bounds else n) for a, n in enumerate(shape))
             for name, shape in dynamic
         ]
-        flags.append(f"--{flag}Shapes={','.join(sizes)}")
+        flags.append(f"--{flag}Shapes={','.join(shapes)}")
     return flags

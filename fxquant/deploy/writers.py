@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from fxquant.deploy.axes import Size
 from fxquant.deploy.markers import MarkedModel
 
 
@@ -20,6 +21,7 @@ class Job:
     fp16: bool = False
     commands: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    sizes: tuple[Size, ...] = ()  # The dynamic ones.
 
     def path(self, suffix: str) -> Path:
         return self.folder / f"{self.name}{suffix}"

@@ -1,5 +1,6 @@
 """Scaled dot-product attention, opened up so that its second product has quantized operands too."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -62,7 +63,12 @@ def _attend(
     value: Tensor,
     attn_mask: Tensor | None,
 ) -> Tensor:
-    scores = query @ key.transpose(-2, -1) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    device = query.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
+    # Scores overflow FP16, so torch's own attention keeps them in float32 too.
+    with torch.autocast(device, enabled=False) if dtype == torch.float16 else contextlib.nullcontext():
+        query, key = (query.float(), key.float()) if dtype == torch.float16 else (query, key)
+        scores = query @ key.transpose(-2, -1) * (query.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
         visible = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
         scores = scores.masked_fill(~visible, -torch.inf)
@@ -74,5 +80,5 @@ def _attend(
         # Like torch, give zeros and not NaN for a query that may see no key.
         blind = attn_mask.amax(-1, keepdim=True) == -torch.inf
         weights = (scores + attn_mask.masked_fill(blind, 0)).softmax(-1).masked_fill(blind, 0).to(scores.dtype)
-    weights = quantizer(weights)
+    weights = quantizer(weights.to(dtype) if dtype == torch.float16 else weights)
     return (F.dropout(weights, dropout_p) if dropout_p else weights) @ value

@@ -1,15 +1,19 @@
 """The one walk over nested inputs and outputs.
 
 It opens whatever is registered with torch's pytree, and also dataclasses, mappings, lists and tuples that are not.
+With ``objects``, it opens any other object that holds tensors by its attributes, such as a cache of keys and values.
 """
 
 import copy
 import dataclasses
 import functools
+import gc
+import inspect
+import types
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 
@@ -21,7 +25,7 @@ class _Container(NamedTuple):
     rebuild: Callable[[list[object]], object]
 
 
-def _open(value: object) -> _Container | None:
+def _open(value: object, objects: bool) -> _Container | None:
     """Return the items that ``value`` holds directly, or None if it is a leaf."""
     if isinstance(value, Tensor | type):
         return None
@@ -37,7 +41,23 @@ def _open(value: object) -> _Container | None:
         return _Container(names, items, functools.partial(_dataclass_like, value, names))
     if isinstance(value, list | tuple):
         return _Container(range(len(value)), value, type(value))
+    if objects and getattr(value, "__dict__", None) and not inspect.isroutine(value) and holds(value, Tensor):
+        names = list(vars(value))
+        return _Container(names, list(vars(value).values()), functools.partial(_dataclass_like, value, names))
     return None
+
+
+def holds(value: object, kinds: type | tuple[type, ...]) -> bool:
+    """Return whether ``value`` is or refers to an instance of ``kinds``. Classes and modules are not searched."""
+    pending, seen = [value], set()
+    while pending:
+        if isinstance(each := pending.pop(), kinds):
+            return True
+        if id(each) not in seen and not isinstance(each, type | types.ModuleType | nn.Module | types.FrameType):
+            seen.add(id(each))
+            is_function = isinstance(each, types.FunctionType)  # Its globals are not its own.
+            pending += [each.__closure__, each.__defaults__] if is_function else gc.get_referents(each)
+    return False
 
 
 def _registered_keys(value: object, count: int) -> Sequence[int | str]:
@@ -73,27 +93,27 @@ def _dataclass_like(instance: object, names: list[str], items: list[object]) -> 
     return twin
 
 
-def leaves_in(value: object, name: str) -> Iterator[tuple[str, object]]:
+def leaves_in(value: object, name: str, objects: bool = False) -> Iterator[tuple[str, object]]:
     """Yield everything in ``value`` that is not a container, named by ``name`` and the keys that lead to it."""
-    container = _open(value)
+    container = _open(value, objects)
     if container is None:
         yield name, value
         return
     for key, item in zip(container.keys, container.items, strict=True):
-        yield from leaves_in(item, f"{name or 'output'}_{key}" if name or isinstance(key, int) else key)
+        yield from leaves_in(item, f"{name or 'output'}_{key}" if name or isinstance(key, int) else key, objects)
 
 
-def map_leaves(function: Callable[[object], object], value: object) -> Any:
+def map_leaves(function: Callable[[object], object], value: object, objects: bool = False) -> Any:
     """Return new containers of the same types, with ``function`` applied in the order of ``leaves_in``."""
-    container = _open(value)
+    container = _open(value, objects)
     if container is None:
         return function(value)
-    return container.rebuild([map_leaves(function, item) for item in container.items])
+    return container.rebuild([map_leaves(function, item, objects) for item in container.items])
 
 
-def tensors_in(value: object, name: str) -> Iterator[tuple[str, Tensor]]:
+def tensors_in(value: object, name: str, objects: bool = False) -> Iterator[tuple[str, Tensor]]:
     """Yield the tensors in ``value``, named by ``name`` and the keys that lead to them."""
-    return ((path, leaf) for path, leaf in leaves_in(value, name) if isinstance(leaf, Tensor))
+    return ((path, leaf) for path, leaf in leaves_in(value, name, objects) if isinstance(leaf, Tensor))
 
 
 def map_tensors(function: Callable[[Tensor], object], value: object) -> Any:
@@ -101,19 +121,20 @@ def map_tensors(function: Callable[[Tensor], object], value: object) -> Any:
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, value)
 
 
-def named_tensors(value: object, name: str = "") -> dict[str, Tensor]:
+def named_tensors(value: object, name: str = "", objects: bool = False) -> dict[str, Tensor]:
     """Return ``tensors_in`` as a dict. Where two paths spell the same name, the later one gets an underscore."""
     found: dict[str, Tensor] = {}
-    for path, tensor in tensors_in(value, name):
+    for path, tensor in tensors_in(value, name, objects):
         while path in found:
             path += "_"
         found[path] = tensor
     return found
 
 
-def named_outputs(result: object) -> dict[str, Tensor]:
-    """Return a model's outputs under the names that they have in an export."""
-    return named_tensors(result, "output" if isinstance(result, Tensor) else "")
+def named_outputs(result: object, objects: bool = False) -> dict[str, Tensor]:
+    """Return a model's outputs under the names that they have in an export. Those inside ``objects`` come last."""
+    name = "output" if isinstance(result, Tensor) else ""
+    return named_tensors(result, name) | (named_tensors(result, name, objects) if objects else {})
 
 
 def float_tensors(value: object) -> list[Tensor]:

@@ -4,122 +4,166 @@ Rounding is monotonic. So a value x that is known to within a float error e may 
 to round(x + e), and to nothing else.
 """
 
+import functools
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
 import torch
 from torch import Tensor
 
 from fxquant.deploy.edit import Editor
+from fxquant.deploy.verification.choices import Choices
 from fxquant.deploy.verification.simulation import Simulation, Step
-from fxquant.runtime import create_runner
+from fxquant.errors import EngineError
+from fxquant.runtime import Runner, create_runner
 
 # Float error, relative to a tensor's largest value, and that of FP16.
 _ERROR, _HALF_ERROR = 3e-5, 4e-3
-# Between equal values, or at a threshold, these turn the last bit of a float into another answer.
-_CHOOSING = {"TopK", "ArgMax", "ArgMin", "NonMaxSuppression", "Round", "Floor", "Ceil", "Sign", "Equal", "Cast"}
-_CHOOSING |= {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
-_RANDOM = ("Random", "Bernoulli", "Multinomial")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What is wrong with one tensor, if anything. It is ``excused`` if a choice among near-equal floats explains it."""
+
+    step: Step
+    fault: str | None
+    excused: bool = False
 
 
 class CutGraph:
-    def __init__(self, model: ir.Model, simulation: Simulation, inputs: dict[str, Tensor]) -> None:
-        graph, self.simulation = model.graph, simulation
+    """The graph, with an input and an output at each quantizer that ``simulation`` has met."""
+
+    def __init__(self, model: ir.Model, simulation: Simulation) -> None:
+        self._whole, model = model, model.clone()
+        graph = model.graph
         values = {value.name: value for node in graph for value in node.outputs}
         self.half = any(value.dtype == ir.DataType.FLOAT16 for value in graph.initializers.values())
         self.half |= any(
             node.attributes.get_int("to") == ir.DataType.FLOAT16 for node in graph if node.op_type == "Cast"
         )
-        self.inputs = dict(zip((str(each.name) for each in graph.inputs), inputs.values(), strict=True))
         self.results = list(graph.outputs)
-        self.cuts: dict[str, tuple[Step, ir.Value]] = {}
-        self.fed: dict[str, Tensor] = {}
+        self.cuts: dict[str, ir.Value] = {}
         for step in simulation.steps:
             # As an output of the graph, the tensor has taken that name.
             codes = values.get(f"{step.call}_quantized")
             value = values.get(f"{step.call}_dequantized") or (codes and codes.consumers()[0].outputs[0])
             if step.round is None or not value:
                 continue
-            self.cuts[step.call], self.fed[f"{step.call}_fed"] = (step, value), step.round(step.value)
+            self.cuts[step.call] = value
             graph.inputs.append(fed := ir.val(f"{step.call}_fed", ir.DataType.FLOAT, None))
             for reader, index in list(value.uses()):
                 reader.replace_input_with(index, fed)
-            if not value.is_graph_output():
-                value.type = ir.TensorType(ir.DataType.FLOAT)
-                graph.outputs.append(value)
-        self.erratic = _erratic(graph)
-        for value in (*graph.inputs, *values.values()):
-            value.shape = value.shape if value.name in self.inputs else None
-        with tempfile.TemporaryDirectory(prefix="fxquant-") as folder:
-            Editor(model).save(path := Path(folder, "cut.onnx"))
-            self.runner = create_runner(path, optimize=False, threads=torch.get_num_threads())
-        self.found = self._run(0)
-        self._shaken: dict[str, Tensor] | None = None
+        self.choices = Choices(graph)
+        self._runner = _runner(model, [*self.cuts.values(), *self.choices.operands])
 
-    def _run(self, shake: float) -> dict[str, Tensor]:
-        generator = torch.Generator().manual_seed(0)
-        feed = {
-            name: x * (1 + shake * torch.randn(x.shape, generator=generator)) if shake and x.is_floating_point() else x
-            for name, x in (self.inputs | self.fed).items()
-        }
-        outputs = self.runner.run({name: x.contiguous().numpy() for name, x in feed.items()})
-        return {name: torch.from_numpy(array) for name, array in outputs.items()}
+    def outcomes(self, simulation: Simulation) -> list[Outcome]:
+        """Return the outcome for each tensor that can be compared. The outputs come last."""
+        steps = {step.call: step for step in simulation.steps if step.call in self.cuts and step.round}
+        if missing := [call for call in self.cuts if call not in steps]:
+            return [Outcome(Step(missing[0], simulation.layer, torch.empty(0), None), "the model does not compute it")]
+        try:
+            outcomes = list(self._outcomes(simulation, steps))
+            if not any(each.fault and each.fault.startswith("its shape") for each in outcomes):
+                return outcomes
+        except EngineError:
+            pass  # If the whole graph fails too, that is raised next.
+        # Code may lay a tensor out otherwise under export, as transformers does by repeating grouped keys.
+        found = run(self._uncut, simulation.inputs)
+        shapes = {call: found[str(value.name)].shape for call, value in self.cuts.items()}
+        steps = {call: replace(step, value=_laid_out(step.value, shapes[call])) for call, step in steps.items()}
+        for call, step in steps.items():
+            if step.value.shape != shapes[call]:
+                return [Outcome(step, f"its shape is {list(shapes[call])}, not {list(step.value.shape)}")]
+        return list(self._outcomes(simulation, steps))
 
-    def faults(self) -> Iterator[tuple[Step, str | None]]:
-        """Each tensor that can be compared, with what is wrong with it. The outputs come last."""
-        steps = list(self.cuts.values())
-        for value, expected in zip(self.results, self.simulation.outputs, strict=True):
-            if not any(value is cut for _, cut in steps):
-                steps.append((Step(str(value.name), self.simulation.layer, expected, None), value))
-        for step, value in steps:
-            fault = self._compare(step, str(value.name))
-            if not (fault and value in self.erratic):
-                yield step, fault
+    @functools.cached_property
+    def _uncut(self) -> Runner:
+        model, names = self._whole.clone(), {value.name for value in self.cuts.values()}
+        return _runner(model, [value for node in model.graph for value in node.outputs if value.name in names])
 
-    def _compare(self, step: Step, name: str) -> str | None:
-        x, found = step.value, self.found[name]
-        if found.shape != x.shape:
-            return f"its shape is {list(found.shape)}, not {list(x.shape)}"
-        if not x.is_floating_point() or not x.numel():
-            return None if torch.equal(found.to(x.dtype), x) else "its values differ"
-        rounded: Any = step.round or (lambda each: each)
-        error = x.nan_to_num(0, 0, 0).abs().max() * (_HALF_ERROR if self.half else _ERROR)
-
-        def outside(error: Tensor) -> Tensor:
-            slack = 1e-6 * found.nan_to_num(0, 0, 0).abs()
-            inside = (rounded(x - error) - slack <= found) & (found <= rounded(x + error) + slack)
-            return ~(inside | (found.isnan() & x.isnan()) | (x.isnan() & (step.round is not None)))
-
-        if not (wrong := outside(error)).any():
-            return None
-        # Cancellation, or dividing by a small variance, makes float error larger. Shaking the inputs shows by how much.
-        if self._shaken is None:
-            self._shaken = self._run(_HALF_ERROR / 4 if self.half else 2e-6)
-        if self._shaken[name].shape == x.shape:
-            moved = (self._shaken[name] - found).nan_to_num(0, 0, 0).abs()
-            # Of a rounded tensor only a few values move, each by a step. Their mean is the mean move before rounding.
-            wrong = outside(error + (32 * moved.mean() if step.round else 8 * moved.max()))
-        if not wrong.any():
-            return None
-        worst = (found - rounded(x))[wrong].abs().max().item()
-        unit = f"{worst / step.grid.scale.max().item():.3g} steps" if step.grid else f"{worst:.3g}"
-        return f"{int(wrong.sum())} of its {x.numel()} values differ, by up to {unit}"
+    def _outcomes(self, simulation: Simulation, steps: Mapping[str, Step]) -> Iterator[Outcome]:
+        feed = dict(simulation.inputs)
+        feed |= {f"{call}_fed": step.round(step.value) for call, step in steps.items() if step.round}
+        found = run(self._runner, feed)
+        error = _HALF_ERROR if self.half else _ERROR
+        shaken = functools.cache(lambda: run(self._runner, _shaken(feed, _HALF_ERROR / 4 if self.half else 2e-6)))
+        doubts = functools.cache(lambda: self.choices.doubts(feed | found, error))
+        pairs = [(step, self.cuts[call]) for call, step in steps.items()]
+        for value, expected in zip(self.results, simulation.outputs, strict=True):
+            if not any(value is cut for cut in self.cuts.values()):
+                # Code that squeezes all axes of size 1 gives the same values in the same order.
+                same = found[str(value.name)].squeeze().shape == expected.squeeze().shape
+                expected = expected.reshape(found[str(value.name)].shape) if same else expected
+                pairs.append((Step(str(value.name), simulation.layer, expected, None), value))
+        for step, value in pairs:
+            name = str(value.name)
+            share, fault = _compare(step, found[name], error)
+            if fault and step.value.is_floating_point() and shaken()[name].shape == found[name].shape:
+                # Cancellation, or dividing by a small variance, makes float error larger. Shaking shows by how much.
+                moved = (shaken()[name] - found[name]).nan_to_num(0, 0, 0).abs()
+                # Of a rounded tensor only a few values move, each by a step. Their mean is the move before rounding.
+                more = 0 if not moved.numel() else 32 * moved.mean() if step.round else 8 * moved.max()
+                if value in self.choices.followers:  # A choice that flips says nothing of float error.
+                    more = min(more, 0.01 * step.value.nan_to_num(0, 0, 0).abs().max()) if more else 0
+                share, fault = _compare(step, found[name], error, float(more))
+            yield Outcome(step, fault, bool(fault) and share <= doubts().get(value, 0))
 
 
-def _erratic(graph: ir.Graph) -> set[ir.Value]:
-    """The tensors that depend on chance or on a choice between floats, with no cut in between."""
-    found: set[ir.Value] = set()
-    computed: set[ir.Value] = set(graph.inputs)
+def run(runner: Runner, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    outputs = runner.run({name: x.contiguous().numpy() for name, x in inputs.items()})
+    return {name: torch.from_numpy(array) for name, array in outputs.items()}
+
+
+def _runner(model: ir.Model, shown: list[ir.Value]) -> Runner:
+    """Return a runner that gives ``shown`` too. The model is changed."""
+    graph = model.graph
+    for value in shown:
+        if not value.is_graph_output() and not value.is_graph_input():
+            value.type = value.type or ir.TensorType(ir.DataType.FLOAT)
+            graph.outputs.append(value)
     for node in graph:
-        if any(each in computed for each in node.inputs) and node.op_type != "Shape":
-            computed.update(node.outputs)
-        on_floats = any(each in computed and each.dtype in (None, ir.DataType.FLOAT) for each in node.inputs if each)
-        widens = node.op_type == "Cast" and ir.DataType(node.attributes["to"].as_int()).is_floating_point()
-        own_rounding = "_post_act_fake_quantizer" in str(node.name)
-        chooses = node.op_type in _CHOOSING and on_floats and not widens and not own_rounding
-        if chooses or node.op_type.startswith(_RANDOM) or any(each in found for each in node.inputs):
-            found.update(node.outputs)
-    return found
+        for value in node.outputs:
+            value.shape = None
+    with tempfile.TemporaryDirectory(prefix="fxquant-") as folder:
+        Editor(model).save(path := Path(folder, "cut.onnx"))
+        return create_runner(path, optimize=False, threads=torch.get_num_threads())
+
+
+def _laid_out(x: Tensor, shape: torch.Size) -> Tensor:
+    """Return ``x`` reshaped or repeated to ``shape``, if it can be."""
+    if x.numel() == shape.numel():
+        return x.reshape(shape)
+    for axis, (have, want) in enumerate(zip(x.shape, shape, strict=False)):
+        x = x.repeat_interleave(want // have, axis) if have and want > have and want % have == 0 else x
+    return x
+
+
+def _shaken(feed: Mapping[str, Tensor], amount: float) -> dict[str, Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    return {
+        name: x * (1 + amount * torch.randn(x.shape, generator=generator)) if x.is_floating_point() else x
+        for name, x in feed.items()
+    }
+
+
+def _compare(step: Step, found: Tensor, relative_error: float, more: float = 0) -> tuple[float, str | None]:
+    """Return the share of the values that are wrong, and what is wrong."""
+    x = step.value
+    if found.shape != x.shape:
+        return 1, f"its shape is {list(found.shape)}, not {list(x.shape)}"
+    if not x.is_floating_point() or not x.numel():
+        wrong = found.to(x.dtype) != x
+        return (wrong.double().mean().item(), "its values differ") if wrong.any() else (0, None)
+    rounded = step.round or (lambda each: each)
+    error = x.nan_to_num(0, 0, 0).abs().max() * relative_error + more
+    slack = 1e-6 * found.nan_to_num(0, 0, 0).abs()
+    inside = (rounded(x - error) - slack <= found) & (found <= rounded(x + error) + slack)
+    wrong = ~(inside | (found.isnan() & x.isnan()) | (x.isnan() & (step.round is not None)))
+    if not wrong.any():
+        return 0, None
+    worst = (found - rounded(x))[wrong].abs().max().item()
+    unit = f"{worst / step.grid.scale.max().item():.3g} steps" if step.grid else f"{worst:.3g}"
+    return wrong.double().mean().item(), f"{int(wrong.sum())} of its {x.numel()} values differ, by up to {unit}"

@@ -1,23 +1,20 @@
-"""One run of the simulation, with every weight and every rounding written down in order."""
+"""Runs of the simulation, with every weight and every rounding written down in order."""
 
 import functools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from fxquant.deploy.export import Flat, export_copy
+from fxquant.deploy.flat import Flat, export_copy
 from fxquant.deploy.inputs import ExampleCall
 from fxquant.deploy.markers import call_name, marker_name
 from fxquant.fake_quantize import FakeQuantize
-from fxquant.graph.watch import random_state_kept
 from fxquant.nn.weights import Operands, QuantizedWeights
 from fxquant.scheme import Grid
 from fxquant.utils.modules import join
-from fxquant.utils.state import Switch
 
 
 @dataclass(frozen=True)
@@ -34,48 +31,47 @@ class Step:
 
 @dataclass
 class Simulation:
+    inputs: Mapping[str, Tensor]
     steps: list[Step] = field(default_factory=list)
-    gains: list[Tensor] = field(default_factory=list)
     outputs: list[Tensor] = field(default_factory=list)
-    unrounded: Callable[[], list[Tensor]] = list  # Gives the outputs with quantization off.
     layer: str = "the input"
 
 
-def simulate(model: nn.Module, call: ExampleCall) -> Simulation:
-    model, found, calls = export_copy(model), Simulation(), Counter[str]()
+class Simulator:
+    """Watches a copy of a prepared model. ``gains`` are those of its activation quantizers."""
 
-    def activation(name: str, quantizer: FakeQuantize, x: Any, on_grid: bool = False) -> Any:
+    def __init__(self, model: nn.Module, call: ExampleCall) -> None:
+        self._flat = Flat(export_copy(model), call)
+        self._found, self._calls = Simulation({}), Counter[str]()
+        self.gains: list[Tensor] = []
+        for name, module in self._flat.model.named_modules():
+            if isinstance(module, FakeQuantize):
+                module.observing = False
+                if not module.for_weight:
+                    vars(module)["forward"] = functools.partial(self._activation, name, module)
+                    self.gains += [] if module.gain is None else [module.gain.reshape(-1)]
+            elif isinstance(module, QuantizedWeights):
+                vars(module)["operands"] = functools.partial(self._operands, name, module)
+
+    def run(self, inputs: Mapping[str, Tensor]) -> Simulation:
+        found = self._found = Simulation(inputs)
+        self._calls.clear()
+        found.outputs = self._flat.run(inputs)
+        self._found = Simulation({})
+        return found
+
+    def _activation(self, name: str, quantizer: FakeQuantize, x: Any, on_grid: bool = False) -> Any:
         if isinstance(x, Tensor) and x.is_floating_point() and quantizer.quantizing:
             name = marker_name(name, quantizer, on_grid)
             value = x.clone() if on_grid or quantizer.gain is None else quantizer.amplified(x)
-            own = call_name(name, calls[name])
-            found.steps.append(Step(name, found.layer, value, quantizer.grid(), own, quantizer.quantize))
-            calls[name] += 1
+            own = call_name(name, self._calls[name])
+            self._found.steps.append(Step(name, self._found.layer, value, quantizer.grid(), own, quantizer.quantize))
+            self._calls[name] += 1
         return type(quantizer).forward(quantizer, x, on_grid)
 
-    def operands(name: str, holder: QuantizedWeights, *args: Any, **kwargs: Any) -> Operands:
-        made, found.layer = type(holder).operands(holder, *args, **kwargs), holder.owner or name
+    def _operands(self, name: str, holder: QuantizedWeights, *args: Any, **kwargs: Any) -> Operands:
+        made, self._found.layer = type(holder).operands(holder, *args, **kwargs), holder.owner or name
         for part, value, grid in (("weight", made.weight, made.weight_grid), ("bias", made.bias, made.bias_grid)):
             if value is not None and grid is not None:
-                found.steps.append(Step(join(name, part), found.layer, value, grid))
+                self._found.steps.append(Step(join(name, part), self._found.layer, value, grid))
         return made
-
-    for name, module in model.named_modules():
-        if isinstance(module, FakeQuantize):
-            module.observing = False
-            if not module.for_weight:
-                vars(module)["forward"] = functools.partial(activation, name, module)
-                found.gains += [] if module.gain is None else [module.gain.reshape(-1)]
-        elif isinstance(module, QuantizedWeights):
-            vars(module)["operands"] = functools.partial(operands, name, module)
-
-    def run() -> list[Tensor]:
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False), random_state_kept():
-            return list(Flat(model, call)(*(tensor.clone() for tensor in call.inputs.values())))
-
-    def unrounded() -> list[Tensor]:
-        Switch().apply(model)
-        return run()
-
-    found.outputs, found.unrounded = run(), unrounded
-    return found

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,9 @@ import torch
 from torch import Tensor
 
 from fxquant.deploy.tensorrt import TABLE_NAMES
-from fxquant.deploy.verification.simulation import Simulation
+from fxquant.deploy.verification.activations import run
 from fxquant.runtime import create_runner, read_table, replay_table
-from fxquant.utils.metrics import Agreement
+from fxquant.utils.metrics import OutputErrors
 
 _ROUNDING = ("QuantizeLinear", "DequantizeLinear", "Identity", "Cast")
 
@@ -68,15 +69,12 @@ def _summary(node: ir.Node) -> tuple[Any, ...]:
 
 
 def table_cost(
-    simulation: Simulation, inputs: dict[str, Tensor], stripped: Path, table: Path
+    exact: Sequence[Tensor], simulated: Sequence[Tensor], inputs: Mapping[str, Tensor], stripped: Path, table: Path
 ) -> tuple[float, list[str]]:
-    """The dB that the table route loses against the simulation, and the layers that it leaves in float."""
+    """Return the dB that the table route loses on the worst output, and the layers that it leaves in float."""
     replay = replay_table(stripped, table)
-    runner = create_runner(replay.model, optimize=False, threads=torch.get_num_threads())
-    outputs = runner.run({name: x.numpy() for name, x in zip(runner.input_names, inputs.values(), strict=True)})
-    simulated, replayed = Agreement(), Agreement()
-    for exact, ours, theirs in zip(simulation.unrounded(), simulation.outputs, outputs.values(), strict=True):
-        if exact.is_floating_point() and exact.shape == ours.shape == theirs.shape:
-            simulated.add(exact, ours)
-            replayed.add(exact, torch.from_numpy(theirs))
-    return simulated.snr - replayed.snr, list(replay.float_layers)
+    outputs = run(create_runner(replay.model, optimize=False, threads=torch.get_num_threads()), inputs)
+    ours, theirs = OutputErrors(), OutputErrors()
+    ours.add(list(exact), list(simulated))
+    theirs.add(list(exact), list(outputs.values()))
+    return 0.0 if ours.snr == theirs.snr else ours.snr - theirs.snr, list(replay.float_layers)

@@ -1,0 +1,116 @@
+"""A model as a function from tensors to tensors, with no memory: the form that a graph has."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from fxquant.custom_quantizer.sites import Sites
+from fxquant.deploy.inputs import ExampleCall
+from fxquant.errors import ExportError, FxquantError
+from fxquant.graph.watch import random_state_kept
+from fxquant.utils.modules import copy_model
+from fxquant.utils.ranges import quantizers
+from fxquant.utils.state import Switch
+from fxquant.utils.trees import named_outputs, named_tensors
+
+_Result = TypeVar("_Result")
+
+
+class Flat(nn.Module):
+    """Takes the inputs of ``call``. Gives what the model returns, and then the inputs that it has written."""
+
+    def __init__(self, model: nn.Module, call: ExampleCall) -> None:
+        super().__init__()
+        self.model, self.call = model, call
+        self.context: Callable[[], AbstractContextManager[object]] = nullcontext
+        self.training = False
+
+    def invoke(self, tensors: Sequence[Tensor]) -> tuple[object, list[Tensor]]:
+        """Return the model's own result, and the values of the written inputs after the call."""
+        call = self.call
+        (args, kwargs), state = call.filled([x.clone() if i in call.written else x for i, x in enumerate(tensors)])
+        paths = list(named_tensors((args, kwargs, state), objects=True)) if call.written else []
+        with _holding(self.model, state), self.context():
+            result = (getattr(self.model, call.method) if call.method else self.model)(*args, **kwargs)
+            state = {path: _slot(self.model, path)[path.rpartition(".")[2]] for path in state}
+        after = named_tensors((args, kwargs, state), objects=True) if call.written else {}
+        return result, [after[paths[index]] for index in call.written]
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        result, written = self.invoke(tensors)
+        return *named_outputs(result, objects=True).values(), *written
+
+    def run(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+        """Return the outputs for real tensors, which are left as they are."""
+        return list(attempt(functools.partial(self, *(x.clone() for x in inputs.values())), inputs))
+
+
+class ModelFails(ExportError):
+    """The model's own code does not take the inputs."""
+
+
+def attempt(function: Callable[[], _Result], inputs: Mapping[str, Tensor]) -> _Result:
+    """Return the result of one run of a model on ``inputs``, in torch's plain modes."""
+    try:
+        with plain_modes():
+            return function()
+    except FxquantError:
+        raise
+    except Exception as error:
+        raise ModelFails(
+            f"The model fails on example inputs of shapes {[list(x.shape) for x in inputs.values()]}: {error}\n"
+            "Check input_shape_dict, or pass real inputs as dummy_input."
+        ) from error
+
+
+@contextmanager
+def plain_modes() -> Iterator[None]:
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False), random_state_kept():
+        yield
+
+
+def _slot(model: nn.Module, path: str) -> dict[str, object]:
+    """Return the dict in which a module keeps the buffer, parameter or attribute at ``path``."""
+    parent, _, name = path.rpartition(".")
+    module = model.get_submodule(parent)
+    return next((each for each in (module._buffers, module._parameters) if name in each), vars(module))  # type: ignore[return-value]
+
+
+@contextmanager
+def _holding(model: nn.Module, state: Mapping[str, object]) -> Iterator[None]:
+    slots = [(_slot(model, path), path.rpartition(".")[2], value) for path, value in state.items()]
+    earlier = [slot.get(name) for slot, name, _ in slots]
+    try:
+        for slot, name, value in slots:
+            slot[name] = value
+        yield
+    finally:
+        for (slot, name, _), value in zip(slots, earlier, strict=True):
+            slot[name] = value
+
+
+def export_copy(model: nn.Module, share_parameters: bool = True) -> nn.Module:
+    """Return a copy in eval mode, in float32 on the CPU, that makes no new quantizers."""
+    found = quantizers(model).values()
+    if found and not any(each.quantizing for each in found):
+        raise ExportError(
+            "Fake quantization is off, so the export would not be what was simulated. "
+            "Call fxquant.calibrate(model, batches), or enable_quantization(model) after calibrating by hand."
+        )
+    plain = all(each.is_cpu and each.dtype == torch.float32 for each in model.parameters())
+    with torch.inference_mode(False):
+        copy = copy_model(model, share_parameters=plain and share_parameters).to("cpu", torch.float32).eval()
+    for sites in copy.modules():
+        if isinstance(sites, Sites):
+            sites.closed = True
+    return copy
+
+
+def unquantized_copy(model: nn.Module, share_parameters: bool = True) -> nn.Module:
+    """Return an ``export_copy`` with quantization off."""
+    Switch().apply(copy := export_copy(model, share_parameters))
+    return copy
