@@ -13,7 +13,7 @@ _REARRANGING = {"Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Iden
 # Rounding before one of these gives the same as rounding after it.
 _COMMUTING = _REARRANGING | {"Relu", "Clip", "Concat"}
 # The result of one of these is no larger than its input.
-_SHRINKING = _REARRANGING | {"Relu", "Clip", "Slice", "Split", "Gather", "Resize"}
+SHRINKING = _REARRANGING | {"Relu", "Clip", "Slice", "Split", "Gather", "Resize"}
 _AVERAGING = {"GlobalAveragePool", "AveragePool", "ReduceMean"}
 
 
@@ -39,7 +39,7 @@ def tensor_grids(stripped: Stripped) -> dict[str, Grid]:
                     if all(user is node or user.op_type == "Shape" for user in source.consumers()):
                         grids.setdefault(source, grids[node.outputs[0]])
         for node in graph if role is Role.RANGE else ():
-            if node.op_type in _SHRINKING and node.inputs[0] in grids:
+            if node.op_type in SHRINKING and node.inputs[0] in grids:
                 for output in node.outputs:
                     grids.setdefault(output, grids[node.inputs[0]])
     trained = dict(stripped.having(Role.ACTIVATION))

@@ -10,6 +10,7 @@ from fxquant.deploy.axes import Size
 from fxquant.deploy.markers import Marker, Role
 from fxquant.deploy.strip import Stripped, strip
 from fxquant.deploy.table import tensor_grids
+from fxquant.deploy.table_gaps import with_gaps
 from fxquant.deploy.writers import Job, register_writer
 from fxquant.runtime import format_calibration_cache, format_clip_ranges
 from fxquant.runtime.profiles import DEFAULT_BATCHES
@@ -28,8 +29,9 @@ def write_tensorrt(job: Job) -> None:
         marker.role is Role.ACTIVATION for marker in job.marked.markers
     ):
         return  # A table can only describe INT8 layers.
-    stripped = strip(job.marked, highest_code=127)
-    scales = {name: grid.scale.item() for name, grid in tensor_grids(stripped).items()}
+    marked, gaps = with_gaps(job.marked)
+    stripped = strip(marked, highest_code=127)
+    scales = {name: grid.scale.item() for name, grid in tensor_grids(stripped).items() if name not in gaps}
     stripped.editor.model.metadata_props[TABLE_NAMES] = json.dumps(list(scales))
     stripped.editor.save(job.path("_deploy_model.onnx"))
     job.write_text("_clip_ranges.json", format_clip_ranges(scales))

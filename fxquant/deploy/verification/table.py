@@ -11,6 +11,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from fxquant.deploy.table_gaps import APART
 from fxquant.deploy.tensorrt import TABLE_NAMES
 from fxquant.deploy.verification.activations import run
 from fxquant.runtime import create_runner, read_table, replay_table
@@ -24,8 +25,9 @@ def table_fault(explicit: ir.Graph, stripped_path: Path, tables: list[Path]) -> 
     own, theirs = (
         {node.name: node for node in graph if node.op_type not in _ROUNDING} for graph in (stripped.graph, explicit)
     )
+    apart = {name: node for name, node in own.items() if node.op_type == "Max" and APART in str(name)}
     for name in {**theirs, **own}:
-        if name not in theirs and _cancels(own[name]):
+        if name not in theirs and (name in apart or _cancels(own[name])):
             continue
         if name not in own or name not in theirs or _summary(own[name]) != _summary(theirs[name]):
             return f"the node {name!r} of {stripped_path.name} is missing or differs from the Q/DQ graph's"
@@ -38,13 +40,16 @@ def table_fault(explicit: ir.Graph, stripped_path: Path, tables: list[Path]) -> 
         source, scale = (*node.inputs, None, None)[:2]
         if node.op_type == "QuantizeLinear" and source and source.const_value is None and scale:
             trained.setdefault(str(source.name), []).append(scale.const_value.numpy().item())  # type: ignore[union-attr]
+    sources = {str(node.outputs[0].name): str(x.name) for node in apart.values() if (x := node.inputs[0])}
     for path in tables:
         table = read_table(path)
         for name in json.loads(stripped.metadata_props.get(TABLE_NAMES, "[]")):
             if name not in table:
                 return f"{path.name} has no range for {name!r}, so the layers at that tensor would run in float"
-            if name in trained and not math.isclose(table[name], max(trained[name]), rel_tol=1e-6):
-                return f"{path.name} gives {name!r} the scale {table[name]:.8g}, not {max(trained[name]):.8g}"
+            scales = trained.get(sources.get(name, name), [])
+            scales = scales if name in sources else sorted(scales)[-1:]  # A tensor has one range: the largest.
+            if scales and not any(math.isclose(table[name], each, rel_tol=1e-6) for each in scales):
+                return f"{path.name} gives {name!r} the scale {table[name]:.8g}, not {max(scales):.8g}"
     return None
 
 
