@@ -157,6 +157,11 @@ def _notes(call: ExampleCall, export: Export, verification: Verification | None)
         yield f"The file raises an error unless {condition}, since the model's code was traced on that side only."
     if verification is not None:
         yield from verification.notes
+        if branches := [str(each) for each in export.assumed if each.source]:
+            yield (
+                f"The model's code branches on a size, and the file has the side where {' and '.join(branches)}. "
+                "The verification lists the sizes at which it was found right."
+            )
     elif export.interface.sizes:
         assumed = [str(each) for each in export.assumed if each.source] + ["no dynamic size is 0 or 1"]
         yield f"The trace assumed that {' and '.join(assumed)}. Without verification, the file may be wrong elsewhere."

@@ -2,7 +2,7 @@
 
 Q and DQ stay in FP32 between casts, so that the scales are the trained ones. So does any operator that is not known
 to be safe, and any whose constants FP16 cannot hold, such as an attention mask. So do attention's scores until
-they have been scaled down. Inputs and outputs stay FP32.
+they have been scaled down, if the grids of their operands let them overflow. Inputs and outputs stay FP32.
 """
 
 import numpy as np
@@ -20,6 +20,7 @@ _SAFE = {
     *("Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Expand", "DepthToSpace", "Resize"),
 }
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_MOVING = ("Reshape", "Transpose", "Unsqueeze", "Expand", "Gather")
 _BEFORE_SOFTMAX = ("MatMul", "Mul", "Div", "Add", "Where", "Reshape")
 
 
@@ -65,7 +66,7 @@ def to_half(editor: Editor) -> None:
 
 
 def _unscaled_scores(softmax: ir.Node) -> list[ir.Node]:
-    """Return the nodes from a product up to its softmax, if the product is scaled on the way and so may overflow."""
+    """Return the nodes from a product up to its softmax, if the product may overflow until it is scaled."""
     path = [softmax]
     while path[-1].op_type != "MatMul":
         sources = [each.producer() for each in path[-1].inputs if each is not None]
@@ -73,7 +74,21 @@ def _unscaled_scores(softmax: ir.Node) -> list[ir.Node]:
         if not steps:
             return []
         path.append(steps[-1] if path[-1].op_type == "Where" else steps[0])
-    return path if any(each.op_type in ("Mul", "Div") for each in path) else []
+    query, key = path[-1].inputs
+    width = query.shape[-1] if query is not None and query.shape else None
+    overflows = isinstance(width, int) and width * _reach(query) * _reach(key) > _LARGEST
+    return path if overflows and any(each.op_type in ("Mul", "Div") for each in path) else []
+
+
+def _reach(value: ir.Value | None) -> float:
+    """Return the largest magnitude on the grid that a value comes from, or 0 if it is not quantized."""
+    node = None if value is None else value.producer()
+    if node is None or node.op_type != "DequantizeLinear":
+        return _reach(node.inputs[0]) if node is not None and node.op_type in _MOVING else 0.0
+    scale, zero = (each.const_value for each in node.inputs[1:] if each is not None)
+    assert scale is not None and zero is not None
+    offset = zero.numpy().astype(np.float32)
+    return float((scale.numpy() * np.maximum(float(zero.dtype.max) - offset, offset - float(zero.dtype.min))).max())
 
 
 def _fits(value: ir.Value) -> bool:

@@ -94,6 +94,8 @@ def with_state(model: nn.Module, call: ExampleCall) -> ExampleCall:
                 notes.append(
                     f"The model makes {path!r} in its first call. The file takes it as an input from the start."
                 )
+    if counters := [each for path in before if path in after for each in before[path].counted(after[path])]:
+        notes.append(f"The model changes the Python number {counters[0]!r} in each call. The file has one value of it.")
     inputs = dict(call.inputs)
     for name, tensor in tensors_in(state, ""):
         inputs[f"{name}_state" if name in inputs else name] = tensor.detach()

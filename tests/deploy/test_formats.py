@@ -97,3 +97,19 @@ def test_dla_rounds_every_tensor_that_the_table_lists(build, tmp_path):
 def test_impossible_formats(backend, qconfig, message):
     with pytest.raises(ConfigError, match=message):
         fxquant.prepare_by_platform(Residual(), backend, {"extra_qconfig_dict": qconfig})
+
+
+def test_fp16_keeps_scores_that_could_overflow_in_float(tmp_path):
+    class Attend(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            return nn.functional.scaled_dot_product_attention(y, y, y)
+
+    x = 60 * torch.randn(1, 2, 8, 64)
+    prepared = calibrated(nn.Sequential(Attend(64, 64)).eval(), batch=x)
+    result = export(prepared, tmp_path, x, fp16=True)
+    model = onnx.shape_inference.infer_shapes(onnx.load(result.onnx))
+    types = {each.name: each.type.tensor_type.elem_type for each in model.graph.value_info}
+    products = [types[node.output[0]] for node in model.graph.node if node.op_type == "MatMul"]
+    assert products[:2] == [onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT]
+    assert snr(prepared(x), run(result.onnx, x)) > 35

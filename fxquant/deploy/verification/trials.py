@@ -1,6 +1,5 @@
 """Other inputs than the example: other values, and other sizes on each dynamic axis."""
 
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -24,9 +23,12 @@ class Trial:
 def size_trials(
     inputs: Mapping[str, Tensor], sizes: Sequence[Size], conditions: Sequence[Condition]
 ) -> Iterator[Trial]:
-    """Yield the other side of each condition, and then a larger size, a smaller one, 1 and 0 for each axis."""
+    """Yield the other side of each condition, near and far, and then a larger size, a smaller one, 1 and 0."""
     for condition in (each for each in conditions if each.source):
-        yield Trial(list(itertools.islice(condition.violations(sizes, inputs), 6)), f"sizes that break {condition}")
+        changes = list(condition.violations(sizes, inputs))
+        yield Trial(changes[:6], f"sizes that break {condition}")
+        # Just beyond a limit, both sides may still give the same.
+        yield Trial(sorted(changes, key=lambda change: -abs(change[1] - change[0].of(inputs)))[:3])
     for size in sizes:
         n = size.of(inputs)
         larger = [n + size.step, *(size.at_least(n + each) for each in (2, 4, 8)), size.at_least(2 * n)]
