@@ -1,7 +1,9 @@
 """From a float model to one that simulates a backend."""
 
-from collections.abc import Mapping
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from typing import Any, TypeVar
 
 import torch
 from torch import fx, nn
@@ -9,15 +11,16 @@ from torch import fx, nn
 from fxquant.config import Config
 from fxquant.custom_quantizer.backends import Backend, BackendType
 from fxquant.custom_quantizer.factory import FakeQuantizeDict, ObserverDict
-from fxquant.custom_quantizer.pipeline import quantize_capture
+from fxquant.custom_quantizer.pipeline import Placement, quantize_capture
 from fxquant.custom_quantizer.record import Record, is_prepared
 from fxquant.custom_quantizer.registry import BACKENDS as ParamsTable
 from fxquant.custom_quantizer.registry import get_backend
+from fxquant.custom_quantizer.replanning import Replanner
 from fxquant.custom_quantizer.rules import LayerSettings, Rules, function_name
 from fxquant.errors import ConfigError
 from fxquant.graph.ops import module_op
 from fxquant.graph.options import CustomedTracer, capture_as_configured
-from fxquant.nn import QuantizedLayer
+from fxquant.graph.traced import go_live
 from fxquant.nn.batch_norm import freeze
 from fxquant.training.batch_norm import batch_norms, convert_merge_bn
 from fxquant.utils.batches import run_batch
@@ -33,9 +36,26 @@ __all__ = [
     "get_qconfig_by_platform",
     "prepare_by_platform",
 ]
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 
-@torch.inference_mode(False)
+def _keeping_modes(function: _F) -> _F:
+    """Run ``function`` outside inference mode. Not even an interrupt inside ``no_grad`` leaves gradients off."""
+
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        gradients = torch.is_grad_enabled()
+        try:
+            with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+                torch.set_grad_enabled(True)
+                return function(*args, **kwargs)
+        finally:
+            torch.set_grad_enabled(gradients)
+
+    return run  # type: ignore[return-value]
+
+
+@_keeping_modes
 def prepare_by_platform(
     model: nn.Module,
     deploy_backend: BackendType | Backend | str,
@@ -48,7 +68,7 @@ def prepare_by_platform(
 ) -> nn.Module:
     """A copy of ``model`` with fused layers and fake quantizers where ``deploy_backend`` computes in integers.
 
-    The result is a ``GraphModule`` if the model's own forward can be traced, and otherwise of the model's class.
+    The result is of the model's class, and a ``GraphModule`` too if the model's own forward can be traced.
     Observers and fake quantization are both on. ``is_qat`` changes nothing, as one model serves both PTQ and QAT.
     ``freeze_bn`` makes every BN use its running statistics in training too.
 
@@ -62,20 +82,17 @@ def prepare_by_platform(
     freeze_bn = freeze_bn or config.batch_norm == "frozen"
     for norm in batch_norms(model) if freeze_bn else ():
         freeze(norm)
-    plan = quantize_capture(found, rules)
-    prepared = found.finish()
+    plan = quantize_capture(found, rules, placement := Placement())
+    go_live(found.regions, found.exposed, functools.partial(Replanner.of, found, rules, placement))
     custom_code = ("extra_passes",) * bool(config.passes) + ("custom_tracer",) * (custom_tracer is not None)
-    Record(rules, plan, freeze_bn, custom_code).attach_to(prepared)
+    Record(rules, plan, freeze_bn, custom_code).attach_to(model)
     if config.batch_norm == "merged":
-        convert_merge_bn(prepared)
-    for layer in prepared.modules() if config.batch_norm == "folded_batch" else ():
-        if isinstance(layer, QuantizedLayer):
-            layer.folds_batch_statistics = True
+        convert_merge_bn(model)
     if example_inputs is not None:
-        Switch().apply(prepared)
-        _run(prepared, example_inputs)
-        Switch(observe="", quantize="").apply(prepared)
-    return prepared
+        Switch().apply(model)
+        _run(model, example_inputs)
+        Switch(observe="", quantize="").apply(model)
+    return model
 
 
 def get_qconfig_by_platform(

@@ -1,16 +1,18 @@
 """Applies a plan to a graph."""
 
 import operator
+from collections.abc import Hashable
 from typing import Any
 
-import torch
 from torch import fx, nn
 
 from fxquant.custom_quantizer.backends import Backend
 from fxquant.custom_quantizer.factory import build_quantizer
 from fxquant.custom_quantizer.plan import OpPlan, RegionPlan, TensorPlan
-from fxquant.graph.capture import attach
+from fxquant.custom_quantizer.pool import Pool
+from fxquant.graph.aliasing import snapshot
 from fxquant.graph.ops import Kind
+from fxquant.graph.origin import note_operands
 from fxquant.graph.region import Region
 from fxquant.nn import QuantizedAttention, QuantizedLayer, QuantizedWeights
 from fxquant.observer import RangeObserver
@@ -25,21 +27,26 @@ def equip_layer(layer: QuantizedLayer, op: OpPlan, backend: Backend) -> None:
         layer.bias_bit, layer.owner = backend.bias_bit, op.name
 
 
-def insert(region: Region, plan: RegionPlan, backend: Backend, exposed: set[nn.Module]) -> None:
-    _Inserter(region, backend, exposed).apply(plan)
+def insert(region: Region, plan: RegionPlan, backend: Backend, pool: Pool) -> None:
+    note_operands(region.graph)
+    _Inserter(region, backend, pool).apply(plan)
 
 
 class _Inserter:
-    def __init__(self, region: Region, backend: Backend, exposed: set[nn.Module]) -> None:
-        self.region, self.graph, self.backend, self.exposed = region, region.graph, backend, exposed
+    def __init__(self, region: Region, backend: Backend, pool: Pool) -> None:
+        self.region, self.graph, self.backend, self.pool = region, region.graph, backend, pool
         self.nodes = {node.name: node for node in self.graph.nodes}
-        self.device = device_of(region.module)
         self.constants = region.constants()
 
     def apply(self, plan: RegionPlan) -> None:
         for name in plan.ranges:
             with self.graph.inserting_after(self.nodes[name]):
-                target = self._add(f"{name}_post_act_range", RangeObserver(masked=name in plan.masked))
+                target = self._add(
+                    self.nodes[name],
+                    f"{name}_post_act_range",
+                    RangeObserver(masked=name in plan.masked),
+                    name in plan.masked,
+                )
                 observed = self.graph.create_node("call_module", target, (self.nodes[name],))
             # Readers take the observer's result, so that no pass drops it as dead code.
             self.nodes[name].replace_all_uses_with(observed, lambda user, observed=observed: user is not observed)
@@ -49,11 +56,13 @@ class _Inserter:
             if op.node is not None and not op.reason:
                 self._op(self.nodes[op.node], op)
 
-    def _add(self, name: str, module: nn.Module) -> str:
-        return attach(self.region.module, name, module if self.device is None else module.to(self.device))
+    def _add(self, node: fx.Node, name: str, module: nn.Module, *settings: Hashable) -> str:
+        return self.pool.attach(self.region, node, name, module, *settings)
 
     def _tensor(self, plan: TensorPlan) -> None:
-        quantizer = build_quantizer(plan.settings, plan.axis, plan.channels)
+        made, first = build_quantizer(plan.settings, plan.axis, plan.channels), self.nodes[plan.taps[0].node]
+        target = self._add(first, plan.name, made, plan.settings, plan.axis, plan.channels, plan.ceiling)
+        quantizer: Any = self.region.module.get_submodule(target)
         quantizer.ceiling, quantizer.rescaling = plan.ceiling, plan.rescaling
         quantizer.non_negative, quantizer.dropped, quantizer.saturation = (
             plan.non_negative,
@@ -62,7 +71,6 @@ class _Inserter:
         )
         quantizer.expect(plan.masks)
         quantizer.activation_post_process.calls = sum(not tap.on_grid for tap in plan.taps)
-        target = self._add(plan.name, quantizer)
         for tap in plan.taps:
             node = source = self.nodes[tap.node]
             with self.graph.inserting_before(self.nodes[tap.readers[0]]):
@@ -77,11 +85,12 @@ class _Inserter:
         layer = self.region.called(node)
         if op.kind is Kind.ATTENTION and op.activation is not None:
             attention = QuantizedAttention(build_quantizer(op.activation))
-            node.op, node.target = "call_module", self._add(f"{node.name}_quantized", attention)
+            node.op, node.target = "call_module", self._add(node, f"{node.name}_quantized", attention, op.activation)
         elif isinstance(layer, QuantizedLayer):
-            equip_layer(layer, op, self.backend)
-            if layer in self.exposed:
-                node.update_kwarg("planned", True)
+            if "weight_fake_quant" not in layer._modules:
+                equip_layer(layer, op, self.backend)
+                self.pool.restore(self.region, node, layer, "weight_fake_quant", op.weight)
+            node.update_kwarg("planned", True)
             node.update_kwarg("source", self._source(node, op))
         elif op.weight is not None:
             self._functional_weight(node, op)
@@ -103,11 +112,9 @@ class _Inserter:
         weights = QuantizedWeights(quantizer, self.backend.bias_bit, op.axis or 0, op.name)
         args = (node.args[index], bias if with_bias else None, self._source(node, op))
         with self.graph.inserting_before(node):
-            both = self.graph.create_node("call_module", self._add(f"{node.name}_weights", weights), args)
+            both = self.graph.create_node(
+                "call_module", self._add(node, f"{node.name}_weights", weights, op.weight, op.channels, op.name), args
+            )
             node.update_arg(index, self.graph.call_function(operator.getitem, (both, 0)))
             if with_bias:
                 node.update_arg(2, self.graph.call_function(operator.getitem, (both, 1)))
-
-
-def snapshot(x: object) -> object:
-    return x.clone() if isinstance(x, torch.Tensor) else x

@@ -1,7 +1,8 @@
 """Fuses, plans and inserts over all parts of a captured model."""
 
+import functools
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor, fx, nn
 
@@ -9,6 +10,7 @@ from fxquant.custom_quantizer.inserter import equip_layer, insert
 from fxquant.custom_quantizer.missed import after_loading
 from fxquant.custom_quantizer.plan import OpPlan, Plan, TensorPlan, Untraced
 from fxquant.custom_quantizer.planner import check_selectors, plan_region, reaching
+from fxquant.custom_quantizer.pool import Pool
 from fxquant.custom_quantizer.rules import Rules, function_name
 from fxquant.custom_quantizer.sharing import input_channels
 from fxquant.custom_quantizer.sites import Sites
@@ -26,9 +28,19 @@ from fxquant.nn.layer import QuantizedLayer, weight_axis, weight_shape
 from fxquant.utils.modules import device_of, extend, join
 
 
-def quantize_capture(found: Capture, rules: Rules) -> Plan:
-    """Put quantizers into every region and every Python forward of ``found``."""
-    _check_node_names(found, rules)
+@dataclass
+class Placement:
+    """What later plans of a region need from the first."""
+
+    pools: dict[nn.Module, Pool] = field(default_factory=dict)  # By the module of each region.
+    edges: set[str] | None = None  # The names of the model's first and last layers.
+
+
+def quantize_capture(found: Capture, rules: Rules, placement: Placement) -> Plan:
+    """Put quantizers into every region and every Python forward of ``found``, and fill in ``placement``."""
+    is_first = not placement.pools
+    if is_first:
+        _check_node_names(found, rules)
     constants: dict[fx.Node, Tensor] = {}
     for region in found.regions:
         if rules.backend.patch_products:
@@ -36,9 +48,11 @@ def quantize_capture(found: Capture, rules: Rules) -> Plan:
         resolve_in_place(region)
         operands = [each for node in region.nodes_of(*PRODUCTS, *ARITHMETIC) for each in region.operands(node)]
         constants |= constant_values(region, operands + [each for node in operands for each in node.all_input_nodes])
-    check_selectors(found.regions, rules)
+    if is_first:
+        check_selectors(found.regions, rules)
+        found.model.register_load_state_dict_post_hook(after_loading)
     declined = fuse(found, constants, _wanted_layers(found, rules).__contains__, rules.backend.folds)
-    edges = _edge_layers(found)
+    edges = placement.edges = _edge_layers(found) if placement.edges is None else placement.edges
     device = device_of(found.model)
 
     def sites(path: str, *options: object) -> Sites:
@@ -49,11 +63,12 @@ def quantize_capture(found: Capture, rules: Rules) -> Plan:
     untraced = list(_untraced(found))
     for region in found.regions:
         remove_unused_reads(region)
-        for call, owner in wrap_opaque_functions(region):
-            call.sites = sites(owner)
+        pool = placement.pools.setdefault(region.module, Pool())
+        for call, owner in wrap_opaque_functions(region, functools.partial(pool.attach, region)):
+            call.sites = call._modules.get("sites") or sites(owner)
             untraced.append(Untraced(join(owner, call.function.__name__), "it is an fx.wrap function"))
         plan = plan_region(region, rules, constants, edges)
-        insert(region, plan, rules.backend, found.exposed)
+        insert(region, plan, rules.backend, pool)
         use_channels_last(region)
         ops += plan.ops
         tensors += [replace(tensor, name=join(region.path, tensor.name)) for tensor in plan.tensors]
@@ -64,16 +79,21 @@ def quantize_capture(found: Capture, rules: Rules) -> Plan:
             ops.append(op)
             if isinstance(module, QuantizedLayer):
                 equip_layer(module, op, rules.backend)
-        if isinstance(module, QuantizedLayer) and module in found.exposed:
-            module.sites = sites(path, path in edges, input_channels(module)).train(module.training)
-        elif module in found.exposed and (spelling := module_op(module)) and spelling.kind in LAYERS:
+        if isinstance(module, QuantizedLayer):
+            module.folds_batch_statistics = rules.config.batch_norm == "folded_batch"
+            if module in found.exposed and module.sites is None:
+                module.sites = sites(path, path in edges, input_channels(module)).train(module.training)
+        elif module in found.exposed and _is_layer(module) and not isinstance(module, FloatLayer):
             extend(module, FloatLayer)
     for module in found.python:
         intercept(module, sites(found.paths[module]))
-    found.model.register_load_state_dict_post_hook(after_loading)
     notes = {path: _note(module, declined.get(module)) for module, path in found.paths.items()}
     ops = [replace(op, note=notes.get(op.name, "")) for op in ops]
     return Plan(rules.backend.name, tuple(ops), tuple(tensors), tuple(untraced))
+
+
+def _is_layer(module: nn.Module) -> bool:
+    return (op := module_op(module)) is not None and op.kind in LAYERS
 
 
 def _check_node_names(found: Capture, rules: Rules) -> None:
@@ -100,7 +120,7 @@ def _wanted_layers(found: Capture, rules: Rules) -> set[nn.Module]:
     return {
         module
         for module, path in found.paths.items()
-        if (op := module_op(module)) and op.kind in LAYERS and not _unsupported(module, path, rules)
+        if _is_layer(module) and not _unsupported(module, path, rules)
         if (verdicts[module] if module in verdicts else not rules.exclusion(path))
     }
 
@@ -114,7 +134,7 @@ def _edge_layers(found: Capture) -> set[str]:
     """The names of the layers that no other layer precedes, or none follows."""
     root = next((region for region in found.regions if region.module is found.model), None)
     if root is None or found.python:  # No graph tells; the order of definition is the best guess.
-        layers = [path for module, path in found.paths.items() if (op := module_op(module)) and op.kind in LAYERS]
+        layers = [path for module, path in found.paths.items() if _is_layer(module)]
         return {*layers[:1], *layers[-1:]}
     nodes, weighted = list(root.graph.nodes), set(root.nodes_of(*LAYERS))
     later = reaching(nodes, weighted, lambda node: node.all_input_nodes)

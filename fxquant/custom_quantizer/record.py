@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -11,6 +11,7 @@ from fxquant.custom_quantizer.added import current_plan
 from fxquant.custom_quantizer.plan import Plan
 from fxquant.custom_quantizer.rules import Rules
 from fxquant.errors import ConfigError
+from fxquant.graph.traced import live_regions
 from fxquant.utils.modules import unwrap
 
 _ATTRIBUTE = "_fxquant_record"
@@ -42,7 +43,11 @@ def record_of(model: nn.Module) -> Record:
         inner = [name for name, module in model.named_modules() if is_prepared(module)]
         remedy = f"Pass its part {inner[0]!r}." if inner else "Pass the model that prepare_by_platform returned."
         raise ConfigError(f"This {type(model).__name__} is not a prepared model. {remedy}")
-    return vars(model)[_ATTRIBUTE]
+    record: Record = vars(model)[_ATTRIBUTE]
+    for _, live in live_regions(model):
+        if (replanner := live.plan_again).revision is not None:  # type: ignore[attr-defined]
+            record = replace(record, plan=replanner.apply_to(record.plan, live.path))  # type: ignore[attr-defined]
+    return record
 
 
 def get_plan(model: nn.Module) -> Plan:

@@ -7,7 +7,7 @@ and nothing else reads it, the add is then an ordinary operation. Otherwise all 
 
 import operator
 
-from torch import fx
+from torch import Tensor, fx
 
 from fxquant.graph.ops import ALIASING
 from fxquant.graph.proxy import IN_PLACE_FUNCTIONS
@@ -49,3 +49,8 @@ def resolve_in_place(region: Region) -> None:
     attributes = {node.target for node in position if node.op == "get_attr" and memory.find(node) in changing}
     changing |= {memory.find(node) for node in position if node.op == "get_attr" and node.target in attributes}
     region.volatile = {node for node in position if memory.find(node) in changing}
+
+
+def snapshot(x: object) -> object:
+    """Return a copy of a volatile tensor."""
+    return x.clone() if isinstance(x, Tensor) else x

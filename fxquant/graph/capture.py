@@ -1,26 +1,26 @@
 """Divides a model into traced regions and forwards that stay Python."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import fx, nn
-from torch.nn.utils import parametrize
 
 from fxquant.errors import ConfigError
-from fxquant.graph.bytecode import TORCH, is_user_file, reachable_instructions
-from fxquant.graph.chains import grouped
+from fxquant.graph.bytecode import is_user_file, reachable_instructions
+from fxquant.graph.guards import Reads
 from fxquant.graph.norms import canonicalize_norms
 from fxquant.graph.ops import Kind, module_op
+from fxquant.graph.primitives import CONTAINERS, defined_by_torch, is_primitive
 from fxquant.graph.proxy import Untraceable
 from fxquant.graph.region import Region
-from fxquant.graph.traced import Program, TracedForward, TracedModule
+from fxquant.graph.sources import replace_graph_modules
+from fxquant.graph.traced import TracedModule
 from fxquant.graph.tracer import Obstacle, SoundTracer
 from fxquant.graph.untraced import PythonCall, PythonForward
-from fxquant.utils.modules import extend, has_hooks, join, plain_attributes
+from fxquant.utils.modules import extend, has_hooks, join, plain_attributes, user_class
 
-_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+KeepPython = Callable[[nn.Module, str], str | None]  # Given a module and its path, a reason not to trace it.
 
 
 @dataclass
@@ -36,16 +36,6 @@ class Capture:
     # What untraced code can reach, and so must go on behaving as it did when called by itself.
     exposed: set[nn.Module] = field(default_factory=set)
 
-    def finish(self) -> nn.Module:
-        """Make each region run its graph, and return the new root."""
-        root = self.model
-        for region in self.regions:
-            if region.module is self.model and self.model not in self.exposed:
-                root = TracedModule.over(self.model, region.graph)
-            else:
-                vars(extend(region.module, TracedForward))["_program"] = Program(region.graph, grouped(region))
-        return root
-
 
 def attach(owner: nn.Module, name: str, child: nn.Module) -> str:
     """Add a child to ``owner`` or, if code may count its children, to a descendant. Returns the relative path."""
@@ -54,6 +44,7 @@ def attach(owner: nn.Module, name: str, child: nn.Module) -> str:
         host, path = first[1], join(path, first[0])
     while name in vars(host) or name in host._modules:
         name = "_" + name
+    vars(child)["_inserted"] = True
     host.add_module(name, child.train(owner.training))
     return join(path, name)
 
@@ -61,90 +52,109 @@ def attach(owner: nn.Module, name: str, child: nn.Module) -> str:
 def _counts_children(module: nn.Module) -> bool:
     if "_graph_root" in vars(module):
         return False
-    if isinstance(module, _CONTAINERS):
+    if isinstance(module, CONTAINERS):
         return True
-    names = {each.argval for each in reachable_instructions(type(module), "forward") if isinstance(each.argval, str)}
-    return not names.isdisjoint({"children", "named_children", "_modules"})
-
-
-def _defined_by_torch(module: nn.Module) -> bool:
-    code = getattr(type(module).forward, "__code__", None)
-    overridden = getattr(getattr(type(module), "_conv_forward", None), "__code__", code)
-    return all(each is None or each.co_filename.startswith(TORCH) for each in (code, overridden))
-
-
-def _is_primitive(module: nn.Module) -> bool:
-    """Whether a module is one operation, with no layers inside to prepare."""
-    if module_op(module) or isinstance(module, torch.jit.ScriptModule | parametrize.ParametrizationList):
-        return True
-    inner = set(module._modules) - {"parametrizations"}
-    return _defined_by_torch(module) and not (inner or isinstance(module, _CONTAINERS) or "forward" in vars(module))
+    listed = reachable_instructions(user_class(module), "forward")
+    return not {each.argval for each in listed if isinstance(each.argval, str)}.isdisjoint(
+        {"children", "named_children", "_modules"}
+    )
 
 
 def capture(
     model: nn.Module,
-    keep_python: Callable[[nn.Module, str], str | None],
+    keep_python: KeepPython,
     concrete_args: Mapping[str, Any],
     root_graph: Callable[[nn.Module], fx.Graph] | None = None,
 ) -> Capture:
     """Trace as much of ``model`` as can be traced soundly. ``model`` is changed, so pass a copy.
 
-    ``keep_python(module, name)`` may give a reason not to trace a module, and ``root_graph`` replaces the tracer
-    for the root.
+    ``root_graph`` replaces the tracer for the root.
     """
+    replace_graph_modules(model)
     canonicalize_norms(model)
     found = Capture(model, {module: path for path, module in model.named_modules()})
-    for module, path in found.paths.items():
-        if not _is_primitive(module) and (reason := keep_python(module, path) or _known_obstacle(module)):
-            found.obstacles[module] = Obstacle(reason)
-    tracer = SoundTracer(lambda module: _is_primitive(module) or has_hooks(module), found.obstacles)
-    seen: set[nn.Module] = set()
-
-    def enter(module: nn.Module) -> None:
-        """Prepare a module that is called from outside any graph, or by a graph that does not see into it."""
-        is_root = module is model
-        if module in seen or (_is_primitive(module) and not is_root):
-            return
-        seen.add(module)
-        if not is_root or _needs_own_class(module):
-            found.exposed.update(module.modules())
-        graph = None
-        if module not in found.obstacles and (is_root or _is_unit(module)):
-            try:
-                custom = root_graph if is_root else None
-                graph = custom(module) if custom else tracer.trace_region(module, concrete_args if is_root else {})
-            except ConfigError:
-                raise
-            except (Exception, Untraceable) as error:
-                found.obstacles[module] = Obstacle.from_error(error, module)
-        if graph is None:
-            found.exposed.update(module.modules())
-            _keep_written_attributes_live(module, found)
-            inner = list(module.children())
-        else:
-            region = Region(found.paths[module], module, graph)
-            found.regions.append(region)
-            inner = [called for node in graph.nodes if (called := region.called(node)) is not None]
-        for each in inner:
-            enter(each)
-
-    enter(model)
+    explorer = Explorer(found, keep_python)
+    if _needs_own_class(model):
+        found.exposed.update(model.modules())
+    if root_graph is None or model in found.obstacles:
+        region, _ = explorer.trace(model, concrete_args)
+    else:
+        region = explorer.trace_otherwise(model, root_graph)
+    explorer.add(region or model)
     if model not in found.exposed:
         vars(model)["_graph_root"] = True
-    traced = {region.module for region in found.regions}
-    for module in found.paths:
-        has_code = type(module).forward not in (nn.Module.forward, nn.Sequential.forward) or "forward" in vars(module)
-        if module in found.exposed and module not in traced and has_code and not _is_primitive(module):
-            if "forward" in vars(module):
-                vars(module)["_own_forward"] = vars(module).pop("forward")
-            found.python.append(module)
+    explorer.list_python()
     return found
+
+
+class Explorer:
+    """Fills a capture, from a root down. The modules in ``prepared`` are called as they are, and not looked into."""
+
+    def __init__(self, found: Capture, keep_python: KeepPython, prepared: Collection[nn.Module] = ()) -> None:
+        self.found, self.prepared, self.seen = found, prepared, set(prepared)
+        for module, path in found.paths.items():
+            if not is_primitive(module) and (reason := keep_python(module, path) or _known_obstacle(module)):
+                found.obstacles[module] = Obstacle(reason)
+
+    def _is_leaf(self, module: nn.Module) -> bool:
+        return module in self.prepared or is_primitive(module) or has_hooks(module)
+
+    def trace(self, module: nn.Module, concrete_args: Mapping[str, Any]) -> tuple[Region | None, Reads]:
+        """Return the region of a module's forward if it can be traced, and in any case what was read in trying."""
+        tracer = SoundTracer(module, self._is_leaf, self.found.obstacles)
+        graph = self._attempt(module, lambda: tracer.trace_forward(concrete_args))
+        if graph is None:
+            return None, tracer.reads
+        path = self.found.paths[module]
+        return Region(path, module, graph, reads=tracer.reads, concrete_args=concrete_args), tracer.reads
+
+    def trace_otherwise(self, model: nn.Module, trace: Callable[[nn.Module], fx.Graph]) -> Region | None:
+        graph = self._attempt(model, lambda: trace(model))
+        return graph and Region("", model, graph, reads=Reads.of_all(model), fixed="a custom tracer made the graph")
+
+    def _attempt(self, module: nn.Module, trace: Callable[[], fx.Graph]) -> fx.Graph | None:
+        if module in self.found.obstacles:
+            return None
+        try:
+            return trace()
+        except ConfigError:
+            raise
+        except (Exception, Untraceable) as error:
+            self.found.obstacles[module] = Obstacle.from_error(error, module)
+            return None
+
+    def add(self, forward: Region | nn.Module) -> None:
+        """Add a region, or a module whose forward stays Python, and then all that it calls."""
+        if isinstance(forward, Region):
+            self.seen.add(forward.module)
+            self.found.regions.append(forward)
+            inner = [called for node in forward.graph.nodes if (called := forward.called(node)) is not None]
+        else:
+            self.seen.add(forward)
+            self.found.exposed.update(forward.modules())
+            _keep_written_attributes_live(forward, self.found)
+            inner = list(forward.children())
+        for module in inner:
+            if module not in self.seen and not is_primitive(module):
+                self.found.exposed.update(module.modules())
+                self.add((self.trace(module, {})[0] if _is_unit(module) else None) or module)
+
+    def list_python(self) -> None:
+        found = self.found
+        traced = {region.module for region in found.regions}
+        for module in found.paths:
+            plain = user_class(module).forward in (nn.Module.forward, nn.Sequential.forward)
+            has_code = (not plain or "forward" in vars(module)) and not is_primitive(module)
+            if has_code and module in found.exposed and module not in traced and not isinstance(module, PythonForward):
+                if "forward" in vars(module):
+                    vars(module)["_own_forward"] = vars(module).pop("forward")
+                found.python.append(module)
 
 
 def _known_obstacle(module: nn.Module) -> str | None:
     if "forward" in vars(module):
         return "its forward was replaced on the instance"
-    if _defined_by_torch(module) and not isinstance(module, _CONTAINERS):
+    if defined_by_torch(module) and not isinstance(module, CONTAINERS):
         return "it is one of torch's composite modules"
     return None
 
@@ -155,9 +165,9 @@ def _needs_own_class(root: nn.Module) -> bool:
 
 def _is_unit(module: nn.Module) -> bool:
     """Whether to trace a child of untraced code whole. Such code often walks through a Sequential of blocks."""
-    if type(module).forward is not nn.Sequential.forward:
-        return type(module).forward is not nn.Module.forward
-    if all(_is_primitive(child) for child in module.children()):
+    if user_class(module).forward is not nn.Sequential.forward:
+        return user_class(module).forward is not nn.Module.forward
+    if all(is_primitive(child) for child in module.children()):
         return True
     norms = (module_op(each) for child in module.children() for each in (child, child._modules.get("norm")) if each)
     return any(op and op.kind is Kind.BATCH_NORM for op in norms)
@@ -165,15 +175,22 @@ def _is_unit(module: nn.Module) -> bool:
 
 def _keep_written_attributes_live(module: nn.Module, found: Capture) -> None:
     """A graph would bake in an attribute that this forward sets on a module beneath it."""
-    written = {each.argval for each in reachable_instructions(type(module), "forward") if each.opname == "STORE_ATTR"}
+    written = {
+        each.argval for each in reachable_instructions(user_class(module), "forward") if each.opname == "STORE_ATTR"
+    }
     if written:
         for inner in module.modules():
-            if not _is_primitive(inner) and (names := written & plain_attributes(inner).keys()):
+            if not is_primitive(inner) and (names := written & plain_attributes(inner).keys()):
                 found.obstacles.setdefault(inner, Obstacle(f"a forward above it may set {min(names)!r}"))
 
 
-def wrap_opaque_functions(region: Region) -> list[tuple[PythonCall, str]]:
-    """Turn calls of ``fx.wrap`` functions into modules, which can hold quantizers. Returns each with its owner."""
+def wrap_opaque_functions(
+    region: Region, add: Callable[[fx.Node, str, PythonCall], str]
+) -> list[tuple[PythonCall, str]]:
+    """Turn calls of ``fx.wrap`` functions into modules, which can hold quantizers. Returns each with its owner.
+
+    ``add(node, name, module)`` attaches a module and gives its path.
+    """
     wrapped, constants = [], region.constants()
     for node in list(region.graph.nodes):
         code = getattr(node.target, "__code__", None)
@@ -187,9 +204,9 @@ def wrap_opaque_functions(region: Region) -> list[tuple[PythonCall, str]]:
             if isinstance(value, fx.Node) and value in constants
         }
         call = PythonCall(node.target, names)
-        node.op, node.target = "call_module", attach(region.module, f"{node.name}_call", call)
+        node.op, node.target = "call_module", add(node, f"{node.name}_call", call)
         node.meta.pop("is_wrapped", None)
-        wrapped.append((call, owner))
+        wrapped.append((region.fetch(node), owner))
     return wrapped
 
 

@@ -5,7 +5,6 @@ from typing import Any
 from torch import Tensor, fx
 
 from fxquant.graph.region import Region
-from fxquant.graph.watch import random_state_kept
 from fxquant.utils.modules import evaluating
 
 
@@ -31,7 +30,7 @@ def constant_values(region: Region, wanted: list[fx.Node]) -> dict[fx.Node, Tens
 
     wanted = [node for node in wanted if node in constants]
     if wanted:
-        with evaluating(region.module), random_state_kept():
+        with evaluating(region.module):
             for node in wanted:
                 value(node)
     return {

@@ -15,10 +15,11 @@ from torch import Tensor, fx, nn
 
 from fxquant.graph.capture import Capture
 from fxquant.graph.ops import ARITHMETIC, LAYERS, Kind, module_op
+from fxquant.graph.origin import Origin
 from fxquant.graph.region import Region
 from fxquant.nn.batch_norm import has_statistics
 from fxquant.nn.layer import QuantizedLayer, output_channels
-from fxquant.utils.modules import has_hooks
+from fxquant.utils.modules import has_hooks, retract
 
 _LARGEST_SHIFT = 1e4  # Anything larger is a mask, which has no place in a bias.
 
@@ -60,6 +61,9 @@ def fuse(
     for layer in found.paths:
         op = module_op(layer)
         if not (op and op.kind in LAYERS and (layer in calls or layer in found.exposed) and wanted(layer)):
+            if isinstance(layer, QuantizedLayer):  # An earlier plan of the region had it.
+                layer._modules.pop("weight_fake_quant", None)
+                retract(layer)
             continue
         norm, activation, own = None, None, calls.get(layer, [])
         if fold and own and not has_hooks(layer):
@@ -71,9 +75,6 @@ def fuse(
             activation = _take_activation(own)
         for call in own:
             _rewrite(call)
-        if norm is not None and norm not in found.exposed:
-            parent, _, name = found.paths[norm].rpartition(".")
-            found.model.get_submodule(parent).add_module(name, nn.Identity())
         QuantizedLayer.adopt(layer, norm, activation)
     return declined
 
@@ -149,7 +150,9 @@ def _copy_before(constant: fx.Node, node: fx.Node) -> fx.Node:
     """The same constant, computed ahead of ``node``."""
     inputs = {each: _copy_before(each, node) for each in constant.all_input_nodes}
     with node.graph.inserting_before(node):
-        return node.graph.node_copy(constant, inputs.__getitem__)
+        copy = node.graph.node_copy(constant, inputs.__getitem__)
+    copy.meta.pop("origin", None)
+    return copy
 
 
 def _take_activation(calls: list[_Call]) -> str | None:
@@ -164,6 +167,7 @@ def _take_activation(calls: list[_Call]) -> str | None:
 
 
 def _rewrite(call: _Call) -> None:
+    call.node.meta["fused"] = tuple(node.meta.get("origin") or Origin("", node.name, (), 0) for node in call.fused)
     if call.end in call.region.volatile:
         call.region.volatile.add(call.node)
     for node in reversed(call.fused):

@@ -5,14 +5,15 @@ followed by its children in order (as in a fused norm-dropout-activation), in tr
 """
 
 import copy
+import functools
 import itertools
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
+from fxquant.graph.isolation import isolated
 from fxquant.graph.ops import module_op
-from fxquant.graph.watch import random_state_kept
 from fxquant.nn.batch_norm import FrozenBatchNorm
 from fxquant.utils.modules import has_hooks, plain_attributes
 
@@ -70,22 +71,22 @@ def _convert(module: Any) -> None:
 
 def _is_batch_norm(module: Any) -> bool:
     rank = next((rank for cls, rank in _PLAIN.items() if isinstance(module, cls)), 4)
-    with random_state_kept(), torch.no_grad():
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
         try:
             probe = copy.deepcopy(module).to("cpu", torch.float32)
             for tensor in itertools.chain(probe.parameters(), probe.buffers()):
                 if tensor.is_floating_point():
-                    tensor.uniform_(0.5, 1.5)
+                    tensor.uniform_(0.5, 1.5, generator=generator)
             probe.running_var[0] = 1e-4  # Small enough to show a different epsilon.
-            x = 4 * torch.randn(2, len(probe.running_var), *[3] * (rank - 2))
+            x = 4 * torch.randn(2, len(probe.running_var), *[3] * (rank - 2), generator=generator, device="cpu")
             for training in (False, True):
-                fx.Tracer().trace(copy.deepcopy(probe).train(training))
-                original, converted = (copy.deepcopy(probe).train(training) for _ in range(2))
+                probe.eval().training = training  # A child that is a dropout stays off.
+                tracer = fx.Tracer()
+                isolated(tracer, functools.partial(tracer.trace, copy.deepcopy(probe)))
+                original, converted = copy.deepcopy(probe), copy.deepcopy(probe)
                 _convert(converted)
-                results = []
-                for each in (original, converted):
-                    with random_state_kept():
-                        results.append((each(x.clone()), each.running_mean, each.running_var))
+                results = [(each(x.clone()), each.running_mean, each.running_var) for each in (original, converted)]
                 torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
         except Exception:
             return False

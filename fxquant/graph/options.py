@@ -1,5 +1,6 @@
 """The user's say in capturing: leaves, preserved methods, a tracer of their own, and extra passes."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,10 +10,13 @@ from torch import fx, nn
 from fxquant.config import Config, type_selector
 from fxquant.errors import ConfigError, unknown
 from fxquant.graph.bytecode import reachable_instructions
-from fxquant.graph.capture import Capture, capture
+from fxquant.graph.capture import Capture, KeepPython, capture
+from fxquant.graph.isolation import isolated
+from fxquant.graph.program import graph_module
+from fxquant.graph.region import Region
 from fxquant.graph.simplify import simplify
-from fxquant.graph.traced import TracedModule
-from fxquant.utils.modules import copy_model
+from fxquant.graph.sources import GRAPH_STATE
+from fxquant.utils.modules import copy_model, user_class
 
 
 class CustomedTracer(fx.Tracer):
@@ -35,22 +39,37 @@ def capture_as_configured(model: nn.Module, config: Config, tracer: fx.Tracer | 
             return f"its method {entry_points[path]!r} runs its layers too"
         if tracer is not None:
             return "the custom tracer makes it a leaf" if path and tracer.is_leaf_module(module, path) else None
-        is_leaf = path and any(type_selector(cls) in config.leaf_module for cls in type(module).__mro__)
-        return "it is listed in leaf_module" if is_leaf else None
+        return listed_leaves(config)(module, path)
 
     found = capture(model, keep_python, config.concrete_args, _own_tracing(tracer, config.concrete_args))
     for region in found.regions:
         simplify(region)
         for extra_pass in config.passes:
-            module = TracedModule.over(region.module, region.graph)
-            result = extra_pass(module)
-            if isinstance(result, fx.GraphModule) and result is not module:
-                raise ConfigError("An extra pass must change the GraphModule that it is given, not return another.")
-            region.graph = module.graph
-            simplify(region)
+            _run_pass(extra_pass, region)
         if config.passes:  # A pass may have added or removed layers.
             found.paths = {module: path for path, module in model.named_modules()}
     return found
+
+
+def listed_leaves(config: Config) -> KeepPython:
+    def keep_python(module: nn.Module, path: str) -> str | None:
+        is_leaf = path and any(type_selector(cls) in config.leaf_module for cls in user_class(module).__mro__)
+        return "it is listed in leaf_module" if is_leaf else None
+
+    return keep_python
+
+
+def _run_pass(extra_pass: Callable[[fx.GraphModule], Any], region: Region) -> None:
+    module, before = graph_module(region.graph), str(region.graph)
+    vars(module).update({name: value for name, value in vars(region.module).items() if name not in GRAPH_STATE})
+    result = extra_pass(module)
+    if isinstance(result, fx.GraphModule) and result is not module:
+        raise ConfigError("An extra pass must change the GraphModule that it is given, not return another.")
+    region.graph = module.graph
+    simplify(region)
+    if str(region.graph) != before:
+        region.fixed = "an extra pass has changed the graph"
+    region.reads.called.update(called for node in region.graph.nodes if (called := region.called(node)) is not None)
 
 
 def _preserve(model: nn.Module, wanted: Mapping[str, Sequence[str]]) -> dict[str, str]:
@@ -69,7 +88,6 @@ def _preserve(model: nn.Module, wanted: Mapping[str, Sequence[str]]) -> dict[str
                 for child in module._modules
             ):
                 entry_points[path] = name
-    vars(model)["_preserved_methods"] = tuple(wanted.get("", ()))
     return entry_points
 
 
@@ -84,13 +102,17 @@ def _own_tracing(tracer: fx.Tracer | None, concrete_args: Mapping[str, Any]) -> 
     if same_wrapping and all(getattr(type(tracer), name) is getattr(fx.Tracer, name) for name in methods):
         return None
 
+    def trace_once(model: nn.Module) -> fx.Graph:
+        own = copy.copy(tracer)
+        return isolated(own, lambda: own.trace(model, dict(concrete_args)))
+
     def trace(model: nn.Module) -> fx.Graph:
-        graphs = [tracer.trace(copy_model(model, True).train(mode), dict(concrete_args)) for mode in (True, False)]
+        graphs = [trace_once(copy_model(model, True).train(mode)) for mode in (True, False)]
         if str(graphs[0]) != str(graphs[1]):
             raise ConfigError(
                 "The custom tracer would fix the model in train or eval mode, since a forward reads self.training. "
                 "Make that module a leaf, or leave custom_tracer out."
             )
-        return tracer.trace(model, dict(concrete_args))
+        return trace_once(model)
 
     return trace

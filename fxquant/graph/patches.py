@@ -5,15 +5,19 @@ that one rounding is half of all the error.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from fxquant.graph.ops import Kind, module_op, register_op
+from fxquant.graph.origin import origin_of
 from fxquant.graph.region import Region
 from fxquant.utils.modules import has_hooks
+
+PATCH_STEP = "product of patches"
 
 
 def to_patches(x: Tensor, size: tuple[int, int]) -> Tensor:
@@ -32,7 +36,6 @@ register_op(from_patches, Kind.RESHAPE)
 
 
 def patches_as_products(region: Region, wanted: Callable[[str], bool]) -> None:
-    graph = region.graph
     for node in region.nodes_of(Kind.CONV):
         conv: Any = region.called(node)
         if not (isinstance(conv, nn.Conv2d) and module_op(conv) and "weight" in conv._parameters) or has_hooks(conv):
@@ -42,11 +45,19 @@ def patches_as_products(region: Region, wanted: Callable[[str], bool]) -> None:
         )
         as_tokens = all(region.kind(reader) is Kind.RESHAPE for reader in region.readers(node))
         if tiles and as_tokens and wanted(region.owner(node)):
-            with graph.inserting_before(node):
-                weight = graph.call_function(torch.flatten, (graph.create_node("get_attr", f"{node.target}.weight"), 1))
-                bias = None if conv.bias is None else graph.create_node("get_attr", f"{node.target}.bias")
-                patches = graph.call_function(to_patches, (node.args[0], conv.kernel_size))
-                product = graph.call_function(F.linear, (patches, weight, bias))
-                node.replace_all_uses_with(graph.call_function(from_patches, (product,)))
-            product.meta["owner"] = str(node.target)
-            graph.erase_node(node)
+            as_product(region, node)
+
+
+def as_product(region: Region, node: fx.Node) -> None:
+    graph, conv = region.graph, region.fetch(node)
+    with graph.inserting_before(node):
+        weight = graph.call_function(torch.flatten, (graph.create_node("get_attr", f"{node.target}.weight"), 1))
+        bias = None if conv.bias is None else graph.create_node("get_attr", f"{node.target}.bias")
+        patches = graph.call_function(to_patches, (node.args[0], conv.kernel_size))
+        product = graph.call_function(F.linear, (patches, weight, bias))
+        node.replace_all_uses_with(result := graph.call_function(from_patches, (product,)))
+    product.meta["owner"] = str(node.target)
+    if origin := origin_of(node):
+        for step, place in ((patches, "to patches"), (product, PATCH_STEP), (result, "from patches")):
+            step.meta["origin"] = replace(origin, place=place)
+    graph.erase_node(node)

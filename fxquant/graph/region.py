@@ -1,17 +1,23 @@
 """A traced forward: its graph, the module that the graph's targets are relative to, and what its nodes are."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, fx, nn
 
+from fxquant.graph.guards import Reads
 from fxquant.graph.ops import ALIASING, ARITHMETIC, Kind, Op, function_op, module_op
 from fxquant.graph.proxy import IN_PLACE_FUNCTIONS
 from fxquant.utils.modules import has_hooks, join
 
-_RANDOM = ("rand", "normal", "bernoulli", "uniform", "multinomial", "gumbel")
+_RANDOM = ("rand", "bernoulli", "uniform", "multinomial", "gumbel", "poisson", "exponential", "geometric", "cauchy")
+
+
+def is_random(function: str) -> bool:
+    """Return whether the torch function of this name draws random numbers."""
+    return function.rstrip("_").endswith("normal") or any(word in function for word in _RANDOM)
 
 
 @dataclass(eq=False)
@@ -21,6 +27,9 @@ class Region:
     graph: fx.Graph
     # Nodes whose tensor an in-place operation may change while another node still reads it.
     volatile: set[fx.Node] = field(default_factory=set)
+    reads: Reads = field(default_factory=Reads)
+    concrete_args: Mapping[str, Any] = field(default_factory=dict)
+    fixed: str | None = None  # Why tracing the module again would not give this graph.
 
     def fetch(self, node: fx.Node) -> Any:
         """The module that a node calls, or the attribute that it reads."""
@@ -86,6 +95,8 @@ class Region:
         """Whether a node is sure to be a tensor."""
         if node.op == "get_attr":
             return isinstance(self.fetch(node), Tensor)
+        if node.meta.get("is_tensor"):
+            return True
         kind = self.kind(node)
         if kind in ARITHMETIC or kind in ALIASING:  # These also apply to sizes, tuples and dicts.
             if node.op == "call_method":
@@ -104,7 +115,7 @@ class Region:
             if node.op in ("placeholder", "output") or node in self.volatile:
                 continue
             name = getattr(node.target, "__name__", node.target)
-            if node.op in ("call_function", "call_method") and any(word in name for word in _RANDOM):
+            if node.op in ("call_function", "call_method") and (is_random(name) or "normal" in name):
                 continue
             casts = node.op == "call_method" and node.target in ("to", "type", "type_as")
             if all(each in found for each in node.all_input_nodes[: 1 if casts else None]):

@@ -1,159 +1,220 @@
-"""Modules that run a graph, and survive copying and pickling with nothing lost."""
+"""What is mixed into the user's modules so that they run a region's graph, or their part of it."""
 
-import copy
-import inspect
-import pkgutil
-from collections.abc import Iterator
-from dataclasses import dataclass
+import functools
+import types
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import fx, nn
 
 from fxquant.graph.chains import grouped
+from fxquant.graph.live import Link, LiveRegion, is_called_apart
+from fxquant.graph.ops import LAYERS, module_op
+from fxquant.graph.primitives import is_primitive
+from fxquant.graph.program import Program, copy_graph, graph_module
 from fxquant.graph.region import Region
-from fxquant.graph.untraced import paused
-from fxquant.utils.modules import plain_attributes
+from fxquant.graph.sources import GRAPH_STATE
+from fxquant.graph.variants import origins_in
+from fxquant.nn.layer import QuantizedLayer
+from fxquant.utils.modules import extend, is_inserted, user_class
 
 
-@dataclass(frozen=True)
-class _Reference:
-    name: str
+class Part(nn.Module):
+    """Mixed into a module whose code is inside a region's graph. Called by itself, it runs that part of the graph."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return Part.run_method(self, "forward", *args, **kwargs)
+
+    def run_method(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        link = self.__dict__.get("_link")  # A slice of a Sequential has its class, but no link.
+        if link is None or not link.serves(self):
+            return getattr(super(), method)(*args, **kwargs)
+        return link.call(self, method, args, kwargs)
 
 
-def _flatten(graph: fx.Graph) -> list[tuple[Any, ...]]:
-    """A graph as plain rows. fx pickles source code and traces it again, which would bake in ``self.training``."""
+class TracedForward(Part):
+    """Mixed into the module whose forward a region's graph stands for."""
 
-    def target(node: fx.Node) -> Any:
-        # Some of torch's functions are closures, which pickle cannot find by their own name.
-        local = "<locals>" in getattr(node.target, "__qualname__", "")
-        name = torch.overrides.resolve_name(node.target) if local else None
-        return _Reference(name) if name else node.target
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        live = self.__dict__.get("_live")
+        if live is None or is_called_apart(self):
+            return Part.forward(self, *args, **kwargs)
+        return live.run(self, args, kwargs)
 
-    def refer(node: fx.Node) -> Any:
-        return _Reference(node.name)
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Any:
+        _refresh(self)  # An optimizer must get the scales of a new head.
+        return super().named_parameters(*args, **kwargs)
 
-    return [(node.op, target(node), fx.map_arg((node.args, node.kwargs), refer), node.name) for node in graph.nodes]
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        _refresh(self)
+        return super().state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        _refresh(self)
+        live = vars(self).get("_live")
+        # In format 1, a folded BN is saved as a child of its layer.
+        for layer, norm in live.norms.items() if live else ():
+            for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked"):
+                if (key := f"{prefix}{layer}.bn.{name}") in state_dict:
+                    state_dict[f"{prefix}{norm}.{name}"] = state_dict.pop(key)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
 
-def _rebuild(rows: list[tuple[Any, ...]]) -> fx.Graph:
-    graph = fx.Graph()
-    nodes: dict[str, fx.Node] = {}
-    for op, target, arguments, name in rows:
-        args, kwargs = fx.node.map_aggregate(arguments, lambda a: nodes[a.name] if isinstance(a, _Reference) else a)
-        target = pkgutil.resolve_name(target.name) if isinstance(target, _Reference) else target
-        nodes[name] = graph.create_node(op, target, args, kwargs, name)
-    return graph
+def _refresh(module: nn.Module) -> None:
+    if (live := vars(module).get("_live")) is not None and live.root is module and not torch.compiler.is_compiling():
+        live.refresh()
 
 
-_GRAPH_STATE = frozenset(plain_attributes(fx.GraphModule(nn.Module(), fx.Graph())))
+class TracedModule(TracedForward, fx.GraphModule):
+    """Mixed into a model that is traced as a whole, which makes it a GraphModule too.
 
+    ``graph`` and ``code`` show every step. The forward pass runs some of them together.
+    """
 
-class TracedModule(fx.GraphModule):
-    """A GraphModule that keeps all children, hooks and plain attributes of the model that it was traced from."""
+    __deepcopy__ = __copy__ = None  # type: ignore[assignment]
+    _replicate_for_data_parallel = nn.Module._replicate_for_data_parallel  # type: ignore[assignment]
 
-    @classmethod
-    def over(cls, model: nn.Module, graph: fx.Graph) -> "TracedModule":
-        """A module that runs ``graph`` on the very children and parameters of ``model``."""
-        self = _blank(type(model).__name__)
-        vars(self).update({name: value for name, value in vars(model).items() if name not in _GRAPH_STATE})
-        vars(self).setdefault("_model_class", None if isinstance(model, fx.GraphModule) else type(model))
-        self.graph = graph
-        return self
+    def __new__(cls, *args: Any, **kwargs: Any) -> "TracedModule":
+        return object.__new__(cls)
 
-    def recompile(self) -> Any:
-        """``graph`` and ``code`` show every step. The forward pass runs some of them together."""
-        code = super().recompile()
-        if (faster := grouped(Region("", self, self.graph))) is not None:
-            type(self).forward = _function(faster)
-        return code
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Code that calls ``type(model)(...)``, as slicing a Sequential does, gets a module of the user's class."""
+        self.__class__ = user_class(self)  # type: ignore[assignment]
+        self.__init__(*args, **kwargs)  # type: ignore[misc]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in user_class(self).__getstate__(self).items() if name != "_graph"}
 
     @staticmethod
     def can_hold(model: nn.Module) -> bool:
         """False if the model uses a name that GraphModule needs for itself."""
-        return isinstance(model, fx.GraphModule) or not any(hasattr(model, name) for name in ("graph", "code", "meta"))
+        return not any(hasattr(model, name) for name in ("graph", "code", "meta"))
 
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            state = vars(self)
-            if name.startswith("__") or not state.get("_model_class"):
-                raise
-            member = inspect.getattr_static(state["_model_class"], name, self)
-            if member is self:
-                raise
-            if inspect.isfunction(member) and name not in state.get("_preserved_methods", ()):
-                raise AttributeError(f"To keep the method {name!r}, list it in 'preserve_attr'.") from None
-            return member.__get__(self, state["_model_class"]) if hasattr(member, "__get__") else member
+    @functools.cached_property
+    def _graph(self) -> fx.Graph:  # type: ignore[override]
+        graph = copy_graph(vars(self)["_live"].program.graph)  # Copies of the model share their program.
+        graph.owning_module = self
+        return graph
 
-    def __getstate__(self) -> tuple[dict[str, Any], list[tuple[Any, ...]]]:
-        own = {name: value for name, value in vars(self).items() if name not in _GRAPH_STATE}
-        own.pop("_compiled_call_impl", None)
-        return own, _flatten(self.graph)
+    @property
+    def _code(self) -> str:  # type: ignore[override]
+        return self.graph.python_code("self").src
 
-    def __setstate__(self, state: tuple[dict[str, Any], list[tuple[Any, ...]]]) -> None:
-        vars(self).update(state[0])
-        self.graph = _rebuild(state[1])
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _blank, (type(self).__name__,), self.__getstate__()
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "TracedModule":
-        twin = memo[id(self)] = _blank(type(self).__name__)
-        own, rows = self.__getstate__()
-        twin.__setstate__((copy.deepcopy(own, memo), rows))
-        return twin
-
-    def _replicate_for_data_parallel(self) -> "TracedModule":
-        # GraphModule's own would generate the code again for every device in every step.
-        replica = object.__new__(type(self))
-        vars(replica).update(vars(nn.Module._replicate_for_data_parallel(self)))
-        return replica
+    def recompile(self) -> Any:
+        live: LiveRegion = vars(self)["_live"]
+        if str(self.graph) != str(live.program.graph):
+            live.fixed = "the model's graph has been edited"
+            live.program = Program(graph := copy_graph(self.graph), grouped(Region("", self, graph)))
+            live.watch(live.guards.reads)
+        return self.graph.python_code("self")
 
 
-def _blank(name: str) -> TracedModule:
-    return TracedModule(nn.Module(), fx.Graph(), name)
+class TracedSequential(TracedModule):
+    """Keeps the quantizers of a Sequential model, which are its children too, out of its items."""
+
+    def __len__(self) -> int:
+        return len(list(TracedSequential.__iter__(self)))
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        return (each for each in self._modules.values() if each is not None and not is_inserted(each))
+
+    def __getitem__(self, index: int | slice) -> nn.Module:
+        if isinstance(index, slice):
+            own = [(name, each) for name, each in self._modules.items() if not is_inserted(each)]
+            return nn.Sequential(OrderedDict(own[index]))  # type: ignore[arg-type]
+        return list(self)[index]
+
+    def __setitem__(self, index: int, module: nn.Module) -> None:
+        with _without_inserted(self):
+            super().__setitem__(index, module)  # type: ignore[misc]
+
+    def __delitem__(self, index: int | slice) -> None:
+        with _without_inserted(self):
+            super().__delitem__(index)  # type: ignore[misc]
+
+    def insert(self, index: int, module: nn.Module) -> nn.Module:
+        with _without_inserted(self):
+            return super().insert(index, module)  # type: ignore[misc,no-any-return]
 
 
-def _function(graph: fx.Graph) -> Any:
-    holder = fx.GraphModule(nn.Module(), fx.Graph())
-    holder.graph = graph
-    return type(holder).forward
+@contextmanager
+def _without_inserted(module: nn.Module) -> Iterator[None]:
+    inserted = {name: module._modules.pop(name) for name, each in list(module._modules.items()) if is_inserted(each)}
+    try:
+        yield
+    finally:
+        module._modules.update(inserted)
 
 
-class Program:
-    """A graph as a function of the module that its targets are relative to. If given, ``faster`` runs in its place."""
+def go_live(regions: list[Region], exposed: set[nn.Module], plan_again: Callable[[Region], Any]) -> None:
+    """Make each region's module run its graph. ``plan_again(region)`` gives what will keep that up to date."""
+    users: dict[nn.Module, list[LiveRegion]] = defaultdict(list)
+    for region in regions:
+        root, live = region.module, LiveRegion(region, plan_again(region))
+        mixin: type[TracedForward] = TracedForward
+        if root not in exposed:
+            mixin = TracedSequential if isinstance(root, nn.Sequential) else TracedModule
+            blank = vars(graph_module(fx.Graph()))
+            vars(root).update({name: blank[name] for name in GRAPH_STATE - {"_graph", "_code"}})
+        vars(extend(root, mixin, _methods(region, "")))["_live"] = live
+    for region in regions:
+        live = vars(region.module)["_live"]
+        install(live, region, exposed)
+        for node in region.nodes_of(*LAYERS):
+            if (layer := region.called(node)) is not None and live not in users[layer]:
+                users[layer].append(live)
+    for lives in users.values():
+        for live in lives:
+            live.shared |= len(lives) > 1
 
-    def __init__(self, graph: fx.Graph, faster: fx.Graph | None = None) -> None:
-        self.graph, self.faster, self.run = graph, faster, _function(faster or graph)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _program, tuple(_flatten(each) for each in (self.graph, self.faster) if each is not None)
+def install(live: LiveRegion, region: Region, exposed: set[nn.Module]) -> None:
+    """Give ``live`` its finished graph, and link the modules inside to it."""
+    for module in vars(live).get("modules", {}).values():
+        if (link := vars(module).get("_link")) is not None and link.live is live:
+            vars(module)["_link"] = Link(live, "<gone>", link.exposed)
+    live.install(region)
+    vars(live.root).pop("_graph", None)
+    patches = {origin.module for origin, _ in origins_in(region.graph) if origin.place}
+    for label, module in live.modules.items():
+        link = vars(module).get("_link")
+        if module in live.opaque and not isinstance(module, QuantizedLayer):
+            continue
+        if link is not None and link.live is not live:
+            continue
+        has_code = not is_primitive(module) and user_class(module).forward is not nn.Module.forward
+        in_graph = module in region.reads.called
+        if isinstance(module, QuantizedLayer) and in_graph:
+            vars(module)["_link"] = Link(live, label, module in exposed)
+        elif in_graph and (has_code or (label in patches and module_op(module))):
+            if not isinstance(module, Part):
+                extend(module, Part, _methods(region, label))
+            vars(module)["_link"] = Link(live, label, module in exposed)
+        elif link is not None:
+            del vars(module)["_link"]
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Program":
-        return self  # It holds no state and never changes.
+
+def _methods(region: Region, label: str) -> tuple[str, ...]:
+    """The methods besides ``forward`` whose code is in the graph."""
+    calls = {call for origin, _ in origins_in(region.graph) for call in origin.calls if call.module == label}
+    cls = user_class(region.module.get_submodule(label))
+    names = {call.method for call in calls} - {"forward"}
+    return tuple(sorted(name for name in names if isinstance(getattr(cls, name, None), types.FunctionType)))
 
 
-def _program(*graphs: list[tuple[Any, ...]]) -> Program:
-    return Program(*map(_rebuild, graphs))
-
-
-class TracedForward(nn.Module):
-    """Mixed into a traced module that untraced code calls, and may inspect, index or iterate over."""
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        program = vars(self).get("_program")
-        if program is None:  # A slice of a Sequential has its class, but not its graph.
-            return self.float_class.forward(self, *args, **kwargs)  # type: ignore[union-attr]
-        with paused():
-            return program.run(self, *args, **kwargs)
+def live_regions(model: nn.Module) -> Iterator[tuple[str, LiveRegion]]:
+    """Yield the regions of a prepared model with their paths, each brought up to date."""
+    for path, module in list(model.named_modules()):
+        if (live := vars(module).get("_live")) is not None:
+            live.refresh()
+            yield path, live
 
 
 def regions_of(model: nn.Module) -> Iterator[Region]:
-    """The graphs that a prepared model runs."""
-    for path, module in model.named_modules():
-        if isinstance(module, TracedModule):
-            yield Region(path, module, module.graph)
-        elif "_program" in vars(module):
-            yield Region(path, module, vars(module)["_program"].graph)
+    """Yield the graphs that a prepared model runs as they are."""
+    for path, live in live_regions(model):
+        if not (live.changed or live.watched()):
+            yield Region(path, live.root, live.program.graph)

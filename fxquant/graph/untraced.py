@@ -180,6 +180,11 @@ def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compiler.disable(function) if torch.compiler.is_dynamo_compiling() else function
 
 
+def is_intercepting() -> bool:
+    """Return whether the caller is untraced code of a prepared model."""
+    return _thread.mode is not None
+
+
 @contextmanager
 def paused() -> Iterator[None]:
     """Leave the mode while code runs that has its quantizers already."""

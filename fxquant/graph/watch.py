@@ -11,7 +11,7 @@ import random
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,9 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, fx, nn
 
+from fxquant.graph.ambient import NoDraws, refuse_ambient
 from fxquant.graph.bytecode import instructions, is_user_file
+from fxquant.graph.guards import LITERALS, Reads
 from fxquant.graph.proxy import Untraceable
 from fxquant.utils.modules import plain_attributes
 
@@ -64,11 +66,27 @@ def _hazards(code: CodeType) -> dict[int, tuple[str, tuple[str, ...]]]:
     return found
 
 
-class Watch:
-    """``is_tensor`` tells whether a proxy is sure to stand for a tensor."""
+@functools.lru_cache(maxsize=4096)
+def _lookups(code: CodeType) -> dict[int, tuple[bool, tuple[str, ...]]]:
+    """By offset: whether an expression such as ``np.random.rand`` starts with a global, and the names in it."""
+    listed, _ = instructions(code)
+    found = {}
+    for index, each in enumerate(listed):
+        is_global = each.opname == "LOAD_GLOBAL"
+        if is_global or "LOAD_FAST" in each.opname or each.opname == "LOAD_DEREF":
+            names = [each.argval[-1] if _isinstance(each.argval, tuple) else each.argval]
+            while listed[index + len(names)].opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                names.append(listed[index + len(names)].argval)
+            found[each.offset - 2 * ((each.arg or 0) > 255)] = is_global, tuple(names)
+    return found
 
-    def __init__(self, is_tensor: Callable[[Any], bool]) -> None:
-        self.is_tensor = is_tensor
+
+class Watch:
+    """``is_tensor`` tells whether a proxy is sure to stand for a tensor. ``reads`` gets the globals that are read."""
+
+    def __init__(self, is_tensor: Callable[[Any], bool], reads: Reads) -> None:
+        self.is_tensor, self.reads = is_tensor, reads
+        self.cancelled = False
         self.newest: fx.Proxy | None = None  # The tracer sets this to each proxy that it makes.
         self._age = 0
 
@@ -80,7 +98,8 @@ class Watch:
         builtins.isinstance, builtins.hasattr = self._isinstance, self._hasattr
         self.resume()
         try:
-            yield
+            with NoDraws():
+                yield
         finally:
             sys.settrace(debugger)
             builtins.isinstance, builtins.hasattr = _isinstance, _hasattr
@@ -104,13 +123,33 @@ class Watch:
             return None
         if code.co_name == "forward" and _is_autograd_forward(frame):
             raise Untraceable("it calls a custom autograd Function")
-        if not _hazards(code):
-            return None
+        self.reads.names.update(code.co_names, (each for each in code.co_consts if type(each) is str))
         frame.f_trace_lines, frame.f_trace_opcodes = False, True
+        if not _hazards(code):
+            return self._on_lookup
         self.newest = None
         return self._on_instruction
 
+    def _on_lookup(self, frame: FrameType, event: str, arg: Any) -> Any:
+        if self.cancelled:
+            raise KeyboardInterrupt
+        if event == "opcode" and (lookup := _lookups(frame.f_code).get(frame.f_lasti)):
+            is_global, (first, *names) = lookup
+            value = (frame.f_globals if is_global else frame.f_locals).get(first, _TENSOR)
+            refuse_ambient(value)
+            for name in names:
+                # The tracer sees the attributes of modules, and a property is watched when it runs.
+                if _isinstance(value, fx.Proxy | Tensor | nn.Module):
+                    return self._on_lookup
+                is_global = is_global and _isinstance(value, ModuleType | type)
+                state = getattr(value, "__dict__", {})
+                refuse_ambient(value := state[name] if name in state else getattr(type(value), name, _TENSOR))
+            if is_global and type(value) in LITERALS:
+                self.reads.settings[(frame.f_globals.get("__name__", ""), first, *names)] = None
+        return self._on_lookup
+
     def _on_instruction(self, frame: FrameType, event: str, arg: Any) -> Any:
+        self._on_lookup(frame, event, arg)
         self._age += 1
         if event == "opcode" and (hazard := _hazards(frame.f_code).get(frame.f_lasti)):
             action, names = hazard
@@ -145,12 +184,6 @@ class Watch:
 def _is_autograd_forward(frame: FrameType) -> bool:
     first = frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
     return not torch.is_grad_enabled() and not _isinstance(first, nn.Module)
-
-
-def random_state() -> tuple[Any, ...]:
-    """Changes whenever torch, Python or NumPy draws a number."""
-    _, keys, position, *_ = np.random.get_state()
-    return torch.get_rng_state().numpy().tobytes(), random.getstate(), keys.tobytes(), position  # type: ignore[attr-defined]
 
 
 @contextmanager

@@ -61,6 +61,7 @@ def _trains_plainly(layer: Any) -> bool:
     if type(norm) is not nn.BatchNorm2d or not (norm.training and torch.is_grad_enabled()):
         return False
     plain = norm.bias is not None and norm.momentum is not None and norm.weight.dtype == torch.float32
+    plain = plain and norm.track_running_stats and norm.running_mean is not None
     return plain and is_unwatched(norm) and not layer.folds_batch_statistics
 
 
@@ -102,9 +103,9 @@ def _one_by_one(y: Any, steps: Steps, other: Any) -> Any:
 
 def _finish_training(layer: Any, y: Tensor, steps: Steps, other: Any) -> Any:
     if not can_fuse(y):
-        return _one_by_one(layer.activate_(layer.bn(y)), steps, other)
+        return _one_by_one(layer.activate_(layer.after_operation(y)), steps, other)
     tail, rest = _take(layer, steps, y, other)
-    return _one_by_one(norm_and_round(y, layer.bn, tail), rest, other)
+    return _one_by_one(norm_and_round(y, layer.bn, tail, layer.output_factor), rest, other)
 
 
 def _evaluate(layer: Any, x: Any, source: FakeQuantize, steps: Steps, coded: bool) -> Callable[..., Any] | None:

@@ -138,9 +138,9 @@ def can_fuse(x: Tensor) -> bool:
     return dense and x.dtype == torch.float32 and x.is_cpu and x.numel() > x.shape[1] > 1
 
 
-def norm_and_round(x: Tensor, norm: Any, tail: Tail) -> Tensor:
+def norm_and_round(x: Tensor, norm: Any, tail: Tail, factor: Tensor | None = None) -> Tensor:
     observer, other, name, quantizer = tail
-    gamma, beta = norm.weight, norm.bias
+    gamma, beta = (norm.weight, norm.bias) if factor is None else (norm.weight * factor, norm.bias * factor)
     with torch.no_grad():
         mean, variance = torch.batch_norm_update_stats(x, norm.running_mean, norm.running_var, norm.momentum)
         norm.num_batches_tracked.add_(1)

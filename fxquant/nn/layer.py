@@ -1,6 +1,6 @@
 """The quantized layer: a convolution, transposed convolution or linear layer, with what is fused behind it.
 
-    y = activation(bn(op(x, weight) + bias) * scale + shift)
+    y = activation((bn(op(x, weight) + bias) * scale + shift) * output_factor)
 
 Whenever BN uses its running statistics, all that stands inside the activation is folded into one weight and one
 bias, exactly as exported. While BN trains on batch statistics it runs by itself, and the weight is rounded to the
@@ -57,7 +57,7 @@ class QuantizedLayer(QuantizedWeights):
 
     weight: Tensor
     bias: Tensor | None
-    bn: nn.Module | None
+    bn: nn.Module | None  # It stays where the user's model has it, so it is no child of the layer.
     fused_activation: str | None
     folds_batch_statistics = False
     merged = False  # Whether a BN has been written into the weight.
@@ -66,10 +66,22 @@ class QuantizedLayer(QuantizedWeights):
     @classmethod
     def adopt(cls, layer: nn.Module, bn: nn.Module | None = None, activation: str | None = None) -> "QuantizedLayer":
         """Turn ``layer`` into a quantized layer, in place. The inserter then gives it its quantizer."""
-        self = extend(layer, cls)
-        self.bn, self.fused_activation, self.sites = bn, activation, None
-        self.output_axis = weight_axis(layer)
-        return self
+        if not isinstance(layer, cls):
+            extend(layer, cls).sites = None
+        vars(layer).update(bn=bn, fused_activation=activation, output_axis=weight_axis(layer))
+        return layer  # type: ignore[return-value]
+
+    def unfuse(self) -> None:
+        self.bn = self.fused_activation = None
+
+    @property
+    def output_factor(self) -> Tensor | None:
+        """The factor by which equalization scales each output channel. The weight's quantizer keeps it."""
+        return self.weight_fake_quant.input_factor
+
+    def folds(self, scale: Constant = None, shift: Constant = None) -> bool:
+        """Return whether anything stands between the operation and the activation."""
+        return not (self.bn is None and scale is None and shift is None and self.output_factor is None)
 
     def forward(  # type: ignore[override]
         self,
@@ -77,30 +89,38 @@ class QuantizedLayer(QuantizedWeights):
         output_size: list[int] | None = None,
         *,
         planned: bool = False,
+        bare: bool = False,
         channels_last: bool = False,
         source: FakeQuantize | None = None,
         scale: Constant = None,
         shift: Constant = None,
     ) -> Tensor:
-        """A graph passes ``planned``. Untraced code gets the bare layer, as it goes on to call BN by itself.
+        """A graph passes ``planned``, and ``source``, the quantizer of the input.
 
-        ``source`` is the quantizer of the input.
+        Any other caller gets the ``bare`` layer, without what is fused behind it, as it goes on to call BN by itself.
         """
-        if self.sites is not None and not planned:
-            return self.sites.call_layer(self, input, output_size)
+        if not planned:
+            if (link := self.__dict__.get("_link")) is not None and link.serves(self):
+                return link.call(self, "forward", (input,) if output_size is None else (input, output_size), {})  # type: ignore[no-any-return]
+            if self.sites is not None:
+                return self.sites.call_layer(self, input, output_size)
         quantizer = self.weight_fake_quant
-        active = quantizer.quantizing or quantizer.observing or (source is not None and source.gain is not None)
+        rescales = source is not None and (source.gain is not None or source.input_factor is not None)
+        active = quantizer.quantizing or quantizer.observing or rescales
         if active and channels_last and input.dim() == 4 and input.is_cpu and not torch.compiler.is_exporting():
             input = input.contiguous(memory_format=torch.channels_last)
         weight, bias = self.weight, self.bias
         # Without a batch axis, or on a sequence, BN normalizes another axis than the layer's channels.
         foldable = input.dim() == weight.dim() or (self.bn is None and isinstance(self, nn.Linear))
+        foldable = foldable or (self.bn is None and scale is None and shift is None)
         if self.merged and input.dim() != weight.dim():
             raise ConfigError(f"The BN after {self.owner!r} normalizes another axis here. Do not merge it.")
         if active and foldable and (self.bn is None or is_fixed(self.bn)):
             operands = self.folded(weight, bias, source, scale, shift)
+            if bare and self.folds(scale, shift):
+                return self._unfolded(input, operands, source, self.affine(weight, scale, shift), output_size)
             y = self.product(input, operands, source, output_size, channels_last)
-        elif active and foldable and self.folds_batch_statistics and self.bn is not None:
+        elif active and foldable and self.folds_batch_statistics and self.bn is not None and not bare:
             y = self.compute(input, self.rescaled(weight, source), bias, output_size)
             self.bn(y.detach())  # For its running statistics.
             statistics = torch.var_mean(y.float(), [axis for axis in range(y.dim()) if axis != 1], correction=0)
@@ -112,10 +132,35 @@ class QuantizedLayer(QuantizedWeights):
             else:
                 operands = self.operands(weight, bias, source) if active else Operands(weight, bias)
                 y = self.product(input, operands, source if self._folds_freely else None, output_size, channels_last)
-            y = y if self.bn is None else self.bn(y)
-            y = y if scale is None else y * scale
-            y = y if shift is None else y + shift
-        return self.activate_(y)
+            y = y if bare else self.after_operation(y, scale, shift)
+        return y if bare else self.activate_(y)
+
+    def after_operation(self, y: Tensor, scale: Constant = None, shift: Constant = None) -> Tensor:
+        """Apply, one by one, the steps that are not folded in."""
+        y = y if self.bn is None else self.bn(y)
+        y = y if scale is None else y * scale
+        y = y if shift is None else y + shift
+        factor = self.output_factor
+        return y if factor is None else (y * self._along_output(factor)).to(y.dtype)
+
+    def _along_output(self, values: Tensor) -> Tensor:
+        return values.reshape(-1, *[1] * len(getattr(self, "kernel_size", ())))
+
+    def _unfolded(
+        self, x: Tensor, folded: Operands, source: FakeQuantize | None, affine: tuple[Tensor, Tensor], output_size: Any
+    ) -> Tensor:
+        """Return the output before BN and constants from which those steps make what the ``folded`` operands give."""
+        factor, offset = affine
+        dead = factor.abs() < 1e-12  # Such a channel keeps its float weight, so that gamma still gets a gradient.
+        divisor = factor.masked_fill(dead, 1)
+        if "operands" in vars(self):  # An exporter or a probe must see the operation that the runtime has.
+            y = self.product(x, folded, source, output_size)
+            return ((y - self._along_output(offset)) / self._along_output(divisor)).to(y.dtype)
+        weight, bias = self.rescaled(self.weight, source), 0 if self.bias is None else self.bias
+        rounded = folded.weight / self.by_output_channel(divisor, weight)
+        weight = torch.where(self.by_output_channel(dead, weight), weight, rounded.to(weight.dtype))
+        bias = bias + ((folded.bias - (bias * factor + offset)) / divisor).masked_fill(dead, 0)
+        return self.compute(x, weight, bias.to(weight.dtype), output_size)
 
     def activate_(self, y: Tensor) -> Tensor:
         """The fused activation, in place where that is allowed."""
@@ -173,7 +218,7 @@ class QuantizedLayer(QuantizedWeights):
         statistics: Any = None,
     ) -> Operands:
         """What the runtime computes with; with ``fold``, BN, ``scale`` and ``shift`` are part of it."""
-        if not fold or (self.bn is None and scale is None and shift is None):
+        if not (fold and self.folds(scale, shift)):
             return self.quantize_operands(weight, bias, source)
         factor, offset = self.affine(weight, scale, shift, statistics)
         bias = (offset if bias is None else bias * factor + offset).to(weight.dtype)
@@ -209,17 +254,24 @@ class QuantizedLayer(QuantizedWeights):
             factor, offset = factor * scale, offset * scale
         if shift is not None:
             offset = offset + (shift.reshape(-1) if isinstance(shift, Tensor) else shift)
+        if (equalizing := self.output_factor) is not None:
+            factor, offset = factor * equalizing, offset * equalizing
         return factor, offset
 
     @torch.no_grad()
     def merge_bn(self) -> None:
-        weight, quantizer = self.weight, self.weight_fake_quant
-        factor, offset = self.affine(weight, None, None)
+        """Write the BN into the weight and the bias, and turn it into an ``Identity``."""
+        weight, quantizer, norm = self.weight, self.weight_fake_quant, self.bn
+        assert norm is not None
+        factor, offset = scale_and_shift(norm)
         if self._folds_freely and quantizer.calibrated:  # Other grids are those of the folded weight already.
             quantizer.adopt(usable_scale(quantizer.grid().scale * factor.abs()), quantizer.zero_point)
         weight.mul_(self.by_output_channel(factor, weight))
         bias = offset if self.bias is None else self.bias * factor + offset
         self.bias, self.bn, self.merged = nn.Parameter(bias.to(weight.dtype), weight.requires_grad), None, True
+        norm._parameters.clear()
+        norm._buffers.clear()
+        norm.__class__ = nn.Identity
 
     def by_output_channel(self: Any, factor: Tensor, weight: Tensor) -> Tensor:
         """A vector over the output channels, shaped to multiply the weight."""

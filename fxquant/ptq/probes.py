@@ -145,7 +145,7 @@ def intercepting_layers(model: nn.Module, handle: Callable[[LayerCall], Operands
 
     def operands(name: str, holder: Any, own: Any, *args: Any, **kwargs: Any) -> Operands:
         weight, bias, source, *terms = args
-        folds = kwargs.get("fold") and (holder.bn is not None or any(term is not None for term in terms))
+        folds = kwargs.get("fold") and holder.folds(*terms)
         if name not in masks:
             masks[name] = masked_weight(holder, weight)
         parameter, mask = masks[name] or (weight, None)

@@ -62,7 +62,7 @@ def _freeze_bypassed(model: nn.Module) -> None:
             bypassed = module.sites is not None and module.sites.path in borrowed
         else:
             layers = (each for each in module.modules() if isinstance(each, QuantizedLayer))
-            bypassed = isinstance(module, TracedForward) and any(each.sites._modules for each in layers)
+            bypassed = isinstance(module, TracedForward) and any(each.sites and each.sites._modules for each in layers)
         for name, quantizer in quantizers(module).items() if bypassed else ():
             if not quantizer.calibrated and "@" not in name:
                 quantizer.requires_grad_(False)

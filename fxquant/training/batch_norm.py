@@ -42,7 +42,7 @@ def convert_merge_bn(model: nn.Module, **_: Any) -> None:
     names = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     for layer in list(model.modules()):
         if isinstance(layer, QuantizedLayer) and layer.bn is not None and layer.sites is None:
-            private = all(names[id(each)] == 1 for each in layer.parameters())
+            private = all(names[id(each)] == 1 for each in (*layer.parameters(), *layer.bn.parameters()))
             if private and "weight" in layer._parameters:
                 layer.merge_bn()
 

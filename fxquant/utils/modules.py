@@ -2,16 +2,17 @@
 
 import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 _M = TypeVar("_M", bound=nn.Module)
-_CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_MODULE_STATE = frozenset(vars(nn.Module()))
+CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+MODULE_STATE = frozenset(vars(nn.Module()))
 
 
 def join(*parts: str) -> str:
@@ -31,7 +32,7 @@ def is_unwatched(module: nn.Module) -> bool:
 
 def plain_attributes(module: nn.Module) -> dict[str, Any]:
     """The attributes that are neither parameters, buffers, children nor torch's own bookkeeping."""
-    return {name: value for name, value in vars(module).items() if name not in _MODULE_STATE}
+    return {name: value for name, value in vars(module).items() if name not in MODULE_STATE}
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -72,7 +73,7 @@ def copy_model(model: _M, share_parameters: bool = False) -> _M:
     known = {id(module) for module in modules}
     memo: dict[int, Any] = {id(p): p for p in model.parameters()} if share_parameters else {}
     for module in modules:
-        for kind in _CALL_HOOKS:
+        for kind in CALL_HOOKS:
             hooks = getattr(module, kind).values()
             memo |= {id(hook): hook for hook in hooks if id(getattr(hook, "__self__", None)) not in known}
         for value in (*plain_attributes(module).values(), *module._buffers.values()):
@@ -92,31 +93,81 @@ def copy_model(model: _M, share_parameters: bool = False) -> _M:
             return copy.deepcopy(model, memo)
 
 
+def is_inserted(module: nn.Module | None) -> bool:
+    """Return whether preparing added a module to the user's."""
+    return module is not None and "_inserted" in vars(module)
+
+
+def own_modules(root: nn.Module, closed: Container[nn.Module] = ()) -> dict[str, nn.Module]:
+    """Return the user's modules under ``root`` by path, leaving out what is inside the ``closed`` ones."""
+    found: dict[nn.Module, str] = {}
+
+    def visit(module: nn.Module, path: str) -> None:
+        if module not in found and not is_inserted(module):
+            found[module] = path
+            for name, child in () if module in closed else module._modules.items():
+                if child is not None:
+                    visit(child, join(path, name))
+
+    visit(root, "")
+    return {path: module for module, path in found.items()}
+
+
+def user_class(module: nn.Module) -> type[nn.Module]:
+    """Return the class of a module without what ``extend`` has added."""
+    return getattr(type(module), "float_class", type(module))
+
+
 def extend(module: nn.Module, mixin: type[_M], methods: tuple[str, ...] = ()) -> _M:
     """Put ``mixin`` in front of the class of ``module``, in place.
 
     The module keeps its attributes, methods and hooks, still passes ``isinstance`` for its class, and pickles.
-    Calls of ``methods`` go through the mixin's ``call_method``.
+    Calls of ``methods`` go through the mixin's ``run_method``.
     """
-    module.__class__ = _extended_class(mixin, type(module), methods)  # type: ignore[arg-type]
+    _change_class(module, lambda base: _extended_class(mixin, base, methods))
     return module  # type: ignore[return-value]
+
+
+def retract(module: nn.Module) -> None:
+    """Undo ``extend``."""
+    _change_class(module, lambda base: getattr(base, "float_class", base))
+
+
+def _change_class(module: nn.Module, change: Callable[[type], type]) -> None:
+    cls = type(module)
+    if parametrize.is_parametrized(module):  # remove_parametrizations expects its own class to be the outermost.
+        module.__class__ = type(cls)(cls.__name__, (change(cls.__bases__[0]),), dict(vars(cls)))
+    else:
+        module.__class__ = change(cls)
 
 
 @functools.cache
 def _extended_class(mixin: Any, base: Any, methods: tuple[str, ...]) -> type:
+    original, extensions = getattr(base, "float_class", base), (*getattr(base, "_extensions", ()), (mixin, methods))
+
     # Libraries look at the name of a class and at the signature of its forward.
     @functools.wraps(base.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return mixin.forward(self, *args, **kwargs)
 
+    def method(name: str) -> Any:
+        @functools.wraps(getattr(base, name))
+        def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            return mixin.run_method(self, name, *args, **kwargs)
+
+        return call
+
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _blank, (mixin, base, methods), self.__getstate__()
+        return _blank, (original, extensions), self.__getstate__()
 
-    members = {"forward": forward, "__reduce_ex__": reduce, "float_class": base, "__doc__": base.__doc__}
-    members |= {name: functools.partialmethod(mixin.call_method, name) for name in methods}
-    names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
-    return type(base)(base.__name__, (mixin, base), members | names)
+    members = {"forward": forward, "__reduce_ex__": reduce, "float_class": original, "_extensions": extensions}
+    members |= {name: method(name) for name in methods}
+    names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
+    bases = (base,) if issubclass(base, mixin) else (mixin, base)
+    return type(base)(base.__name__, bases, members | names)
 
 
-def _blank(mixin: type, base: type, methods: tuple[str, ...]) -> Any:
-    return object.__new__(_extended_class(mixin, base, methods))
+def _blank(cls: type, extensions: tuple[tuple[type, tuple[str, ...]], ...]) -> Any:
+    for mixin, methods in extensions:
+        cls = _extended_class(mixin, cls, methods)
+    return object.__new__(cls)

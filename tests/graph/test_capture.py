@@ -212,8 +212,7 @@ def test_preserve_attr(tmp_path):
     model, x = lively(TwoEntryPoints()), images()
     prepared = fxquant.prepare_by_platform(model, "tensorrt", {"preserve_attr": {"": ["loss"]}})
     assert isinstance(prepared, fx.GraphModule) and prepared.loss(torch.ones(1, 1, 1, 1), torch.zeros(1)) == 3
-    with pytest.raises(AttributeError, match="preserve_attr"):
-        prepared.inference(x)
+    assert 20 < snr(model.inference(x), prepared.inference(x)) < 70
 
     prepared = calibrated(model, config={"preserve_attr": {"": ["inference"]}}, batch=(x, torch.zeros(4)))
     assert snr(prepared.inference(x), run(export(prepared, tmp_path, x, method="inference").onnx, x)) > 50

@@ -1,0 +1,158 @@
+"""Plans a region again after the user has changed the prepared model: an attribute, say, or the head.
+
+The result is what preparing the changed float model would give, with the quantizers that the region had wherever they
+still fit. A change that cannot be traced, or that wraps a quantized layer in other code as an adapter does, is not
+planned. The region then runs variants of its graph, and new layers stay in float.
+"""
+
+import functools
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import nn
+
+from fxquant.custom_quantizer.missed import mark_missed
+from fxquant.custom_quantizer.pipeline import Placement, quantize_capture
+from fxquant.custom_quantizer.plan import Plan
+from fxquant.custom_quantizer.pool import Pool
+from fxquant.custom_quantizer.rules import Rules
+from fxquant.fake_quantize import FakeQuantize
+from fxquant.graph.capture import Capture, Explorer
+from fxquant.graph.factors import drop_broken_factors
+from fxquant.graph.live import LiveRegion
+from fxquant.graph.norms import canonicalize_norms
+from fxquant.graph.ops import LAYERS, module_op
+from fxquant.graph.options import listed_leaves
+from fxquant.graph.region import Region
+from fxquant.graph.simplify import simplify
+from fxquant.graph.sources import replace_graph_modules
+from fxquant.graph.traced import go_live, install
+from fxquant.graph.tracer import CONSTANT
+from fxquant.nn import QuantizedLayer
+from fxquant.observer import RangeObserver
+from fxquant.utils.modules import CALL_HOOKS, has_hooks, join, own_modules, user_class
+from fxquant.utils.ranges import quantizers
+from fxquant.utils.state import Switch, SwitchKeeper
+
+
+@dataclass
+class Replanner:
+    """Belongs to one region. ``revision`` is what has become of its part of the model's plan."""
+
+    rules: Rules
+    pool: Pool
+    edges: set[str] | None  # None if the region's graph shows them.
+    exposed: bool
+    revision: Plan | None = None
+    untouched: frozenset[str] = frozenset()  # The paths beneath the region whose plan still is the first one.
+
+    @classmethod
+    def of(cls, found: Capture, rules: Rules, placement: Placement, region: Region) -> "Replanner":
+        whole = region.module is found.model and not region.path and not found.python
+        edges = None if whole else placement.edges
+        return cls(rules, placement.pools[region.module], edges, region.module in found.exposed)
+
+    def __call__(self, live: LiveRegion) -> None:
+        root, known = live.root, set(live.modules.values())
+        added = {path: each for path, each in own_modules(root, live.opaque).items() if each not in known}
+        for path, module in added.items():
+            if path.rpartition(".")[0] not in added:
+                self.rules = self.rules.including(join(live.path, path), module)
+        if added:
+            replace_graph_modules(root)
+            canonicalize_norms(root)
+        with _hooks_set_aside(live.watchable):
+            present = own_modules(root, live.opaque).items()
+            closed = {join(live.path, path) for path, each in present if each in live.opaque and not module_op(each)}
+            paths = {each: join(live.path, path) for path, each in present}
+            found = Capture(root, {each: path for each, path in paths.items() if path not in closed})
+            explorer = Explorer(found, listed_leaves(self.rules.config), live.opaque)
+            region, reads = explorer.trace(root, live.concrete_args)
+            if region is None or any(_hides_layers(each, found, known) for each in found.paths):
+                live.changed = True
+                live.watch(reads.joined(live.guards.reads))
+            else:
+                self._plan(live, explorer, region, closed)
+
+    def _plan(self, live: LiveRegion, explorer: Explorer, region: Region, closed: set[str]) -> None:
+        found, root = explorer.found, live.root
+        switch, had_ranges = _switch_of(root), any(each.calibrated for each in quantizers(root).values())
+        before = set(root.modules())
+        self.pool.release(set(own_modules(root).values()))
+        for module in found.paths:
+            if isinstance(module, QuantizedLayer):
+                module.unfuse()
+        if self.exposed:
+            found.exposed.update(root.modules())
+        explorer.add(region)
+        explorer.list_python()
+        for each in found.regions:
+            simplify(each)
+        plan = quantize_capture(found, self.rules, placement := Placement({root: self.pool}, self.edges))
+        drop_broken_factors(region)
+        for name, module in root.named_modules():
+            if module not in before and isinstance(module, FakeQuantize | RangeObserver | SwitchKeeper):
+                switch.apply(module)
+            if had_ranges and isinstance(module, FakeQuantize) and not module.without_range:
+                mark_missed(module, loaded=False, prefix=join(live.path, name))
+        read = {node.target for node in region.graph.nodes if node.op == "get_attr"}
+        for name in [name for name in root._buffers if name.startswith(CONSTANT) and name not in read]:
+            delattr(root, name)
+        go_live(found.regions[1:], found.exposed, functools.partial(Replanner.of, found, self.rules, placement))
+        install(live, region, found.exposed)
+        self.untouched = frozenset(closed if self.revision is None else self.untouched & closed)
+        self.revision = plan if self.revision is None else _revised(self.revision, live.path, closed, plan)
+
+    def apply_to(self, plan: Plan, path: str) -> Plan:
+        """Return the model's plan with the changes to the region at ``path``."""
+        return plan if self.revision is None else _revised(plan, path, self.untouched, self.revision)
+
+
+def _hides_layers(module: nn.Module, found: Capture, known: set[nn.Module]) -> bool:
+    """Whether code that is untraced now, or an adapter with layers of its own, calls layers that were quantized."""
+    is_new_code = module not in known and user_class(module).forward not in (nn.Module.forward, nn.Sequential.forward)
+    if not (is_new_code or module in found.obstacles):
+        return False
+    layers = [each for each in module.modules() if (op := module_op(each)) and op.kind in LAYERS]
+    old = [each for each in layers if each in known]
+    return bool(old) and (module in found.obstacles or has_hooks(module) or len(old) < len(layers))
+
+
+def _revised(plan: Plan, path: str, untouched: Collection[str], part: Plan) -> Plan:
+    """Return ``plan`` with ``part`` in place of all that is under ``path`` and not under one of ``untouched``."""
+
+    def is_under(name: str, parent: str) -> bool:
+        return not parent or name == parent or name.startswith(f"{parent}.")
+
+    def spliced(rows: tuple[Any, ...], new: tuple[Any, ...]) -> tuple[Any, ...]:
+        stale = [is_under(row.name, path) and not any(is_under(row.name, each) for each in untouched) for row in rows]
+        first = stale.index(True) if any(stale) else len(rows)
+        later = (row for row, is_stale in zip(rows[first:], stale[first:], strict=True) if not is_stale)
+        return *rows[:first], *(row for row in new if row not in rows[:first]), *later
+
+    columns = {name: spliced(getattr(plan, name), getattr(part, name)) for name in ("ops", "tensors", "untraced")}
+    return replace(plan, **columns)
+
+
+def _switch_of(root: nn.Module) -> Switch:
+    """The state of the switches, for the quantizers that are about to be made."""
+    model = next((each for each in root.modules() if isinstance(each, FakeQuantize) and not each.for_weight), None)
+    model = model or next((each for each in root.modules() if isinstance(each, FakeQuantize)), None)
+    if model is None:
+        return Switch(observe="", quantize="")
+    return Switch("" if model.observing else None, "" if model.quantizing else None, model.deferred)
+
+
+@contextmanager
+def _hooks_set_aside(modules: list[nn.Module]) -> Iterator[None]:
+    """Hooks that came after preparing must not move quantizers, since they may be gone again before the export."""
+    kept = [(module, {kind: vars(module)[kind] for kind in CALL_HOOKS}) for module in modules]
+    try:
+        for module, hooks in kept:
+            vars(module).update({kind: type(each)() for kind, each in hooks.items()})
+        yield
+    finally:
+        for module, hooks in kept:
+            vars(module).update(hooks)

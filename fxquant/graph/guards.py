@@ -1,0 +1,164 @@
+"""Notices when a model no longer is what its graph was traced from.
+
+The tracer lists what the forward read. The guards keep a fingerprint of each such value, and the children of each
+module, and are checked before every call.
+"""
+
+import enum
+import functools
+import sys
+import types
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fxquant.utils.modules import MODULE_STATE, is_inserted, user_class
+
+LITERALS = (type(None), bool, int, float, str)
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_MISSING = "<missing>"
+
+
+@dataclass
+class Reads:
+    """What a forward read while it was traced."""
+
+    attributes: dict[tuple[nn.Module, str], None] = field(default_factory=dict)
+    shapes: dict[tuple[nn.Module, str], None] = field(default_factory=dict)  # Parameters whose shape it used.
+    # Plain values in Python modules: the module's name, then the attributes that lead to the value.
+    settings: dict[tuple[str, ...], None] = field(default_factory=dict)
+    names: set[str] = field(default_factory=set)  # Every name in the code that ran.
+    called: set[nn.Module] = field(default_factory=set)
+
+    @classmethod
+    def of_all(cls, model: nn.Module) -> "Reads":
+        """Return what a forward that was not watched may have read."""
+        pairs = ((module, name, value) for module in model.modules() for name, value in vars(module).items())
+        plain = (
+            (module, name) for module, name, value in pairs if type(value) in LITERALS and name not in MODULE_STATE
+        )
+        return cls(dict.fromkeys(plain), called=set(model.modules()))
+
+    def joined(self, other: "Reads") -> "Reads":
+        return Reads(*(mine | theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+
+class Guards:
+    """``parents`` are the modules whose children must stay the same."""
+
+    def __init__(self, reads: Reads, parents: Iterable[nn.Module] = ()) -> None:
+        self.reads, self.names = reads, frozenset(reads.names)
+        counted = not self.names.isdisjoint({"children", "named_children", "_modules"})
+        self.children = [
+            (parent, _own_children(parent), counted or isinstance(parent, _CONTAINERS), len(parent._modules))
+            for parent in parents
+            if parent._modules or isinstance(parent, _CONTAINERS)
+        ]
+        covered = {(parent, name) for parent, children, *_ in self.children for name in children}
+        self.attributes = [
+            (module, name, self._attribute(module, name))
+            for module, name in reads.attributes
+            if (module, name) not in covered
+        ]
+        self.shapes = [(module, name, _shape(module, name)) for module, name in reads.shapes]
+        self.settings = [(path, _setting(path)) for path in reads.settings]
+
+    def change(self) -> tuple[nn.Module | None, str] | None:
+        """Return the first thing that differs now, as its module, if it has one, and its name."""
+        for parent, children, counted, count in self.children:
+            present = parent._modules
+            for name, child in children.items():
+                if present.get(name) is not child:
+                    return parent, name
+            if counted and len(present) != count:
+                return parent, "_modules"
+        for module, name, then in self.attributes:
+            if self._attribute(module, name) != then:
+                return module, name
+        for module, name, shape in self.shapes:
+            if _shape(module, name) != shape:
+                return module, name
+        for path, value in self.settings:
+            if _setting(path) != value:
+                return None, ".".join(path)
+        return None
+
+    def hold_for_twin(self, module: nn.Module, twin: nn.Module) -> bool:
+        """Return whether a shallow copy of ``module`` still has its attributes."""
+        return all(self._attribute(twin, name) == then for each, name, then in self.attributes if each is module)
+
+    def _attribute(self, module: nn.Module, name: str) -> object:
+        for holder in (module.__dict__, module._parameters, module._buffers, module._modules):
+            if name in holder:
+                value = holder[name]
+                break
+        else:
+            value = getattr(user_class(module), name, _MISSING)
+        # A graph fetches a module's tensors anew in every call.
+        return "<tensor>" if isinstance(value, Tensor) else _fingerprint(value, self.names, 4)
+
+
+def _own_children(parent: nn.Module) -> dict[str, nn.Module | None]:
+    return {name: child for name, child in parent._modules.items() if not is_inserted(child)}
+
+
+def _shape(module: nn.Module, name: str) -> tuple[int, ...] | None:
+    parameter = module._parameters.get(name)
+    return None if parameter is None else tuple(parameter.shape)
+
+
+def _setting(path: tuple[str, ...]) -> object:
+    value: object = sys.modules.get(path[0])
+    for name in path[1:]:
+        value = getattr(value, name, _MISSING)
+    return _fingerprint(value, frozenset(), 0)
+
+
+class _Identical:
+    """Equals only a wrapper of the very same object."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identical) and other.value is self.value
+
+
+def _fingerprint(value: object, names: frozenset[str], depth: int) -> object:
+    """Return what can be compared, copied and pickled in place of ``value``. Of an object, only ``names`` count."""
+    if type(value) in LITERALS:
+        return value if value == value else "<nan>"
+    if isinstance(value, nn.Module | Tensor):
+        return _Identical(value)
+    if isinstance(value, types.MethodType):
+        value = value.__func__
+    if isinstance(value, types.FunctionType):
+        return value.__qualname__, value.__code__.co_firstlineno, _closed_over(value)
+    if isinstance(value, type | types.ModuleType | types.BuiltinFunctionType):
+        return value.__name__
+    if isinstance(value, enum.Enum | torch.dtype | torch.device | np.generic | slice | range):
+        return str(value)
+    if isinstance(value, np.ndarray):
+        return value.shape, value.tobytes()
+    if isinstance(value, set | frozenset):
+        return sorted(map(str, value))
+    parts: Iterable[object] = ()
+    if isinstance(value, list | tuple):
+        parts = value
+    elif isinstance(value, dict):
+        parts = (*value, *value.values())
+    elif isinstance(value, functools.partial):
+        parts = (value.func, value.args, value.keywords)
+    elif hasattr(value, "__dict__"):
+        parts = [item for name, item in value.__dict__.items() if name in names or name.lstrip("_") in names]
+    return type(value).__name__, [_fingerprint(each, names, depth - 1) for each in parts] if depth else []
+
+
+def _closed_over(function: types.FunctionType) -> list[object]:
+    if "<lambda>" not in function.__qualname__:
+        return []
+    values = [cell.cell_contents for cell in function.__closure__ or ()]
+    return [each for each in values if type(each) in LITERALS]

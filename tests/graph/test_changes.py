@@ -1,0 +1,204 @@
+"""What is changed on a prepared model takes effect, as it would on the float model, or raises."""
+
+import copy
+import io
+
+import pytest
+import timm
+import torch
+import torchvision
+from torch import fx, nn
+from torch.nn.utils import parametrizations, parametrize, prune
+
+import fxquant
+from tests.helpers import Residual, assert_deploys, assert_equals_float, calibrated, cbr, images, lively, snr, train
+
+GAIN = 1.0
+
+
+class Tunable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.block, self.head = cbr(3, 8), cbr(8, 8), nn.Conv2d(8, 4, 1)
+        self.temperature, self.residual, self.options = 1.0, True, {"shift": 0.0}
+
+    def forward(self, x):
+        x = self.stem(x)
+        x = x + self.block(x) if self.residual else self.block(x)
+        return (self.head(x) / self.temperature + self.options["shift"]) * GAIN
+
+
+EDITS = {
+    "number": lambda model: setattr(model, "temperature", 4.0),
+    "flag": lambda model: setattr(model, "residual", False),
+    "dict item": lambda model: model.options.update(shift=2.0),
+    "activation": lambda model: model.block.__setitem__(2, nn.Tanh()),
+    "norm": lambda model: model.block.__setitem__(1, nn.Identity()),
+    "appended step": lambda model: model.block.append(nn.Sigmoid()),
+    "block": lambda model: setattr(model, "block", nn.Identity()),
+    "layer option": lambda model: setattr(model.stem[0], "padding", (0, 0)),
+    "norm option": lambda model: setattr(model.stem[1], "eps", 1.0),
+    "forward": lambda model: setattr(model.block[2], "forward", torch.sigmoid),
+}
+
+
+@pytest.mark.parametrize("backend", ["tensorrt", "onnxruntime"])
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_change_takes_effect(edit, backend, tmp_path):
+    model, x = lively(Tunable()), images(16)
+    prepared = calibrated(model, backend, batch=x)
+    for each in (model, prepared):
+        EDITS[edit](each)
+    assert_equals_float(model, prepared, x)
+    fxquant.calibrate(prepared, [x], progress=False)
+    assert 20 < snr(model(x), prepared(x)) < 70
+    assert_deploys(prepared, tmp_path, x)
+
+
+def test_a_change_keeps_the_ranges_and_can_be_taken_back():
+    prepared, x = calibrated(lively(Tunable())), images()
+    before = prepared(x)
+    prepared.temperature = 4.0
+    assert snr(before / 4, prepared(x)) > 80
+    prepared.residual = False
+    prepared(x)
+    prepared.temperature, prepared.residual = 1.0, True
+    assert torch.equal(prepared(x), before)
+
+
+def test_a_global_setting_takes_effect(monkeypatch):
+    prepared, x = calibrated(lively(Tunable())), images()
+    before = prepared(x)
+    monkeypatch.setitem(Tunable.forward.__globals__, "GAIN", 2.0)
+    assert snr(2 * before, prepared(x)) > 80
+
+
+def test_switches_of_a_fused_norm():
+    prepared = calibrated(lively(Tunable())).train()
+    prepared.stem[1].eval()
+    prepared.block[1].track_running_stats = False
+    before = copy.deepcopy(prepared.state_dict())
+    prepared(5 * images())
+    assert all(torch.equal(value, before[name]) for name, value in prepared.state_dict().items() if "running" in name)
+
+
+def test_a_new_head_is_quantized_trained_saved_and_exported(tmp_path):
+    def build(classes):
+        return lively(timm.create_model("resnet10t", num_classes=classes))
+
+    prepared, x = calibrated(build(10), batch=images(8, 32)), images(8, 32)
+    scale = prepared.x_post_act_fake_quantizer.scale.clone()
+    prepared.reset_classifier(3)
+    assert "fc.weight_fake_quant.scale" in dict(prepared.named_parameters())
+    assert torch.equal(prepared.x_post_act_fake_quantizer.scale, scale)
+    before = prepared.fc.weight.clone()
+    assert train(prepared, x, steps=2, rate=1e-4)(x).shape == (8, 3) and not torch.equal(prepared.fc.weight, before)
+    assert not fxquant.get_plan(prepared).float_ops or "fc" not in [
+        op.name for op in fxquant.get_plan(prepared).float_ops
+    ]
+    fxquant.save(prepared, tmp_path / "q.safetensors")
+    assert torch.equal(fxquant.load(build(3), tmp_path / "q.safetensors").eval()(x), prepared(x))
+    assert_deploys(prepared, tmp_path, x)
+
+
+def test_a_new_head_after_equalization_gets_float_units():
+    model, x = lively(Residual()), images(16)
+    model.bn.weight.data *= torch.exp(torch.randn(16))
+    prepared = fxquant.prepare_by_platform(model, "snpe")
+    assert fxquant.equalize(prepared)
+    fxquant.calibrate(prepared, [x], progress=False)
+    model.fc, prepared.fc = nn.Identity(), nn.Identity()
+    assert_equals_float(model, prepared, x)
+    assert snr(model(x), prepared(x)) > 15
+
+
+def test_sync_batch_norm_replaces_fused_norms():
+    prepared, x = calibrated(lively(Residual())), images()
+    before = prepared(x)
+    converted = nn.SyncBatchNorm.convert_sync_batchnorm(prepared)
+    assert torch.equal(converted(x), before) and converted.conv.bn is converted.bn
+
+
+def test_gradient_checkpointing_can_be_switched_on():
+    plain, x = calibrated(lively(timm.create_model("resnet10t", num_classes=4)), batch=images(4, 32)), images(4, 32)
+    saving = copy.deepcopy(plain)
+    saving.set_grad_checkpointing(True)
+    saved = []
+    for each in (plain, saving):
+        saved.append(0)
+
+        def count(tensor):
+            saved[-1] += 1
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+            loss = each(x).square().mean()
+        loss.backward()
+    assert saved[1] < saved[0] / 2
+    assert snr(*(each.conv1[0].weight.grad for each in (plain, saving))) > 40
+
+
+def test_parametrizations_and_pruning_come_and_go(tmp_path):
+    model, x = lively(Tunable()), images()
+    parametrizations.weight_norm(model.head)
+    prepared = calibrated(model)
+    before = prepared(x)
+    parametrize.remove_parametrizations(prepared.head, "weight")
+    parametrizations.weight_norm(prepared.block[0])
+    assert snr(before, prepared(x)) > 60
+    parametrize.remove_parametrizations(prepared.block[0], "weight")
+    for each in (model, prepared):
+        prune.l1_unstructured(each.stem[0], "weight", 0.3)
+    assert snr(model(x), prepared(x)) > 20
+    assert_deploys(prepared, tmp_path, x)
+
+
+def test_lora_on_a_traced_model(tmp_path):
+    import peft
+
+    model, x = lively(Residual()), images(16)
+    config = peft.LoraConfig(r=2, target_modules=["conv", "fc"], init_lora_weights=False)
+    adapted = []
+    for each in (copy.deepcopy(model), calibrated(model, batch=x)):
+        torch.manual_seed(1)
+        adapted.append(peft.get_peft_model(each, copy.deepcopy(config)).eval())
+    assert snr(model(x), adapted[0](x)) < 15 and 25 < snr(adapted[0](x), adapted[1](x)) < 70
+    before = train(adapted[1], x, steps=1, rate=1e-3)(x)
+    merged = adapted[1].merge_and_unload()
+    assert snr(before, merged(x)) > 20
+    assert_deploys(merged, tmp_path, x)
+
+
+def test_copies_and_pickles_follow_their_own_changes():
+    prepared, x = calibrated(lively(Tunable())), images()
+    before, file = prepared(x), io.BytesIO()
+    torch.save(prepared, file)
+    for twin in (copy.deepcopy(prepared), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+        assert isinstance(twin, Tunable) and isinstance(twin, fx.GraphModule) and torch.equal(twin(x), before)
+        twin.temperature = 2.0
+        assert snr(before / 2, twin(x)) > 80 and torch.equal(prepared(x), before)
+
+
+def test_a_graph_that_cannot_be_made_again_refuses_changes():
+    def negate(module):
+        output = module.graph.output_node()
+        with module.graph.inserting_before(output):
+            output.args = (module.graph.call_function(torch.neg, output.args),)
+
+    prepared = calibrated(lively(Tunable()), config={"extra_passes": [negate]})
+    handle = prepared.block.register_forward_hook(lambda *_: None)
+    with pytest.raises(fxquant.ConfigError, match=r"hook on 'block'.*extra pass"):
+        prepared(images())
+    handle.remove()
+    prepared.temperature = 2.0
+    with pytest.raises(fxquant.ConfigError, match=r"'temperature' has changed.*extra pass"):
+        prepared(images())
+
+
+def test_a_float_graph_module_is_prepared():
+    from torchvision.models.feature_extraction import create_feature_extractor
+
+    model = create_feature_extractor(lively(torchvision.models.resnet18()), ["layer1", "layer2"]).eval()
+    prepared, x = calibrated(model, batch=images(4, 32)), images(4, 32)
+    assert_equals_float(model, prepared, x)
+    assert snr(model(x), copy.deepcopy(prepared)(x)) > 20
