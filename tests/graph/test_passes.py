@@ -5,6 +5,7 @@ import timm.layers
 import torch
 import torchvision
 from torch import fx, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fxquant
 from fxquant.graph.norms import canonicalize_norms
@@ -20,10 +21,13 @@ def prepared_and_equal(model, *extra):
     return prepared
 
 
-def test_fusion_uses_mqbenchs_names():
-    names = prepared_and_equal(Residual()).state_dict().keys()
-    assert {"conv.bn.weight", "conv.weight_fake_quant.scale", "x_post_act_fake_quantizer.scale"} <= names
-    assert "bn.weight" not in names
+def test_fusion_keeps_the_users_names_and_takes_mqbenchs():
+    prepared = prepared_and_equal(model := Residual())
+    state = prepared.state_dict()
+    assert {*model.state_dict(), "conv.weight_fake_quant.scale", "x_post_act_fake_quantizer.scale"} <= state.keys()
+    moved = {f"conv.{name}" if name.startswith("bn.") else name: value for name, value in state.items()}
+    prepared.load_state_dict(moved | {"conv.bn.weight": torch.full((16,), 3.0)})
+    assert prepared.conv.bn is prepared.bn and (prepared.bn.weight == 3).all()
 
 
 @pytest.mark.parametrize(
@@ -78,21 +82,29 @@ def test_other_libraries_norms_are_known_by_what_they_compute():
     assert [type(each) for each in (model[0].norm, *model[1:])] == [nn.BatchNorm2d, FrozenBatchNorm, Ghost, Doubling]
 
 
+class ConvolutionInputs(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.convolution.default:
+            self.last = args[0]
+        return func(*args, **(kwargs or {}))
+
+
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("training", [False, True])
 def test_channels_last_does_not_show(layout, training):
     model, x = lively(UNet()), images().contiguous(memory_format=layout)
-    prepared, inner = calibrated(model).train(training), []
-    prepared.head.register_forward_pre_hook(lambda _, args: inner.append(args[0]))
-    assert prepared(x).stride() == model(x).stride()
-    assert inner[0].is_contiguous(memory_format=torch.channels_last)
+    prepared = calibrated(model).train(training)
+    with ConvolutionInputs() as inputs:
+        y = prepared(x)
+    assert y.stride() == model(x).stride() and inputs.last.is_contiguous(memory_format=torch.channels_last)
 
 
 def test_a_narrow_strided_pointwise_convolution_stays_contiguous():
-    prepared, seen = calibrated(nn.Sequential(cbr(3, 4), cbr(4, 4), nn.Conv2d(4, 8, 1, 2))), []
-    prepared.get_submodule("2").register_forward_pre_hook(lambda _, args: seen.append(args[0].is_contiguous()))
-    prepared(images()).sum().backward()
-    assert seen == [True]
+    prepared = calibrated(nn.Sequential(cbr(3, 4), cbr(4, 4), nn.Conv2d(4, 8, 1, 2)))
+    with ConvolutionInputs() as inputs:
+        y = prepared(images())
+    y.sum().backward()
+    assert inputs.last.shape[1] == 4 and inputs.last.is_contiguous()
 
 
 def test_a_view_after_convolutions_works():
