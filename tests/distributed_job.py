@@ -10,6 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import fxquant
+from fxquant.ptq import ranks
 from tests.graph import models
 from tests.helpers import Residual, activation_quantizers, images, lively, snr, train
 
@@ -22,6 +23,23 @@ def assert_same_on_all_ranks(value):
     everyone = [None, None]
     dist.all_gather_object(everyone, value)
     assert everyone[0] == everyone[1], everyone
+
+
+def check_quantize(rank, model):
+    """Rank 1 alone has the bright images."""
+    torch.manual_seed(rank)
+    shard = (images(16) * (1 + 3 * rank)).split(4)
+    together = fxquant.quantize(model, shard, progress=False)
+    assert_same_on_all_ranks({name: x.tolist() for name, x in together.state_dict().items() if torch.is_tensor(x)})
+    assert_same_on_all_ranks(fxquant.get_accuracy(together))
+    assert snr(model(bright := 4 * images()), DistributedDataParallel(together)(bright)) > 35
+    ranks._WAIT_SECONDS = 0.5
+    if rank == 0:
+        alone = fxquant.quantize(model, shard, progress=False)
+        assert scales(alone) == scales(fxquant.quantize(model, shard, progress=False, sync=False)) != scales(together)
+    dist.barrier()
+    ranks._WAIT_SECONDS = 60
+    assert_same_on_all_ranks(scales(fxquant.quantize(model, shard if rank else [], progress=False)))
 
 
 def main(folder):
@@ -78,6 +96,7 @@ def main(folder):
         train(each, data[1], steps=2)
     fxquant.save(sharded, folder / f"{rank}.safetensors")
     assert snr(plain(data[1]), fxquant.load(model, folder / f"{rank}.safetensors")(data[1])) > 40
+    check_quantize(rank, model)
     dist.destroy_process_group()
     print("all checks passed")
 

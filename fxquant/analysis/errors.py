@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fxquant.analysis.sensitivity import at_width, sensitivity
+from fxquant.analysis.baseline import Baseline, is_fitted
+from fxquant.analysis.sensitivity import at_width, price_layers
 from fxquant.ptq.calibration import Forward
-from fxquant.ptq.probes import intercepting_activations
+from fxquant.ptq.probes import intercepting_activations, require_quantizing
 from fxquant.ptq.products import Product, watchable
 from fxquant.ptq.sample import Sample
 from fxquant.utils.metrics import Agreement, OutputErrors, decibels
@@ -20,6 +21,10 @@ from fxquant.utils.tables import Tabular
 from fxquant.utils.trees import named_outputs
 
 _BYTES = 20 << 20  # Of inputs: 32 photos.
+_FITTED = (
+    "The weights have been fitted to their grids, and the error of that is not counted here. "
+    "Pass float_model=, the model that they came from."
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,7 @@ class LayerErrors(Tabular):
 
     layers: tuple[LayerError, ...]
     output: OutputErrors
+    notes: tuple[str, ...] = ()
 
     def worst(self, count: int = 5) -> list[LayerError]:
         return sorted(self.layers, key=lambda layer: -layer.effect)[:count]
@@ -50,22 +56,38 @@ class LayerErrors(Tabular):
         rows = [(x.name, f"{x.alone.snr:.1f}", f"{x.accumulated.snr:.1f}", f"{x.effect:.1%}") for x in self.layers]
         return [("layer", "alone, dB", "accumulated, dB", "share of output error"), *rows]
 
+    def remarks(self) -> tuple[str, ...]:
+        return self.notes
+
 
 def layer_errors(
-    model: nn.Module, batches: Iterable[Any] | Sample, forward: Forward | None = None, *, progress: bool = True
+    model: nn.Module,
+    batches: Iterable[Any] | Sample,
+    forward: Forward | None = None,
+    *,
+    float_model: nn.Module | None = None,
+    progress: bool = True,
 ) -> LayerErrors:
-    """Compare a calibrated model, layer by layer, with itself when it rounds nothing. The model is not changed."""
+    """Compare a calibrated model, layer by layer, with itself when it rounds nothing. The model is not changed.
+
+    Weights that were fitted to their grids are compared with those of ``float_model``. By default that is the model
+    that ``quantize`` was given, if it still exists.
+    """
+    model = require_quantizing(unwrap(model))
     sample = Sample.of(model, batches, forward)
-    costs, model = sensitivity(model, sample, progress=progress), unwrap(model)
+    baseline = Baseline.of(model, sample.chunks[0], float_model)
+    costs = price_layers(baseline, sample, progress)
     alone: dict[str, Agreement] = defaultdict(Agreement)
     accumulated: dict[str, Agreement] = defaultdict(Agreement)
     exact: dict[str, list[Tensor]] = defaultdict(list)
-    output = OutputErrors()
+    output, notes = OutputErrors(), set()
 
     def in_float(product: Product) -> Tensor:
         call, result = product.call, product.run()
         x = at_width(product.input, call.source, None) if call.source and call.source.quantizing else None
-        alone[call.holder.owner].add(result, product.run(call.operands(), x))
+        alone[call.holder.owner].add(result, product.run(operands := baseline.operands(call), x))
+        if baseline.model is model and is_fitted(call, operands):
+            notes.add(_FITTED)
         exact[call.name].append(result)
         return result.clone()  # An activation may overwrite it.
 
@@ -75,14 +97,18 @@ def layer_errors(
             accumulated[call.holder.owner].add(exact[call.name].pop(0), result)
         return result
 
-    with evaluating(model), watchable(model) as watch:
+    with evaluating(model), evaluating(baseline.model):
         for chunk in with_progress(sample.first(_BYTES), "Comparing layers", progress):
             exact.clear()
-            with intercepting_activations(model, lambda _, x: x), watch(in_float):
-                reference = snapshot(named_outputs(chunk(model)))
-            with watch(quantized):
+            with (
+                watchable(baseline.model) as watch,
+                intercepting_activations(baseline.model, lambda _, x: x),
+                watch(in_float),
+            ):
+                reference = snapshot(named_outputs(chunk(baseline.model)))
+            with watchable(model) as watch, watch(quantized):
                 output.add(reference, chunk(model))
     total = sum(cost.errors[None] for cost in costs.values()) or 1.0
     errors = {name: costs[name].errors[None] for name in alone}
     layers = (LayerError(name, alone[name], accumulated[name], e / total, decibels(e)) for name, e in errors.items())
-    return LayerErrors(tuple(layers), output)
+    return LayerErrors(tuple(layers), output, tuple(notes))

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxquant.analysis.baseline import Baseline
 from fxquant.analysis.hessian import Loss, curvature
 from fxquant.analysis.work import multiply_adds
 from fxquant.errors import ConfigError, unknown
@@ -55,17 +56,35 @@ def sensitivity(
     activations: bool = True,
     method: str = "output",
     loss: Loss | None = None,
+    float_model: nn.Module | None = None,
     progress: bool = True,
 ) -> dict[str, LayerCost]:
     """The cost of each layer of a calibrated model, under the name by which a config selects it.
 
     "output" counts the rounding of the layer's input too, unless ``activations`` is False. The Hessian methods look at
     weights alone; they take ``loss(outputs)``, which by default is the squared distance from the float outputs.
+    ``float_model`` is as for ``layer_errors``.
     """
     if method not in _METHODS:
         raise unknown("method", method, _METHODS)
     model = require_quantizing(unwrap(model))
-    chunks = Sample.of(model, batches, forward).first(_BYTES)
+    sample = Sample.of(model, batches, forward)
+    return price_layers(
+        Baseline.of(model, sample.chunks[0], float_model), sample, progress, bits, activations, method, loss
+    )
+
+
+def price_layers(
+    baseline: Baseline,
+    sample: Sample,
+    progress: bool,
+    bits: Sequence[int | None] = (None,),
+    activations: bool = True,
+    method: str = "output",
+    loss: Loss | None = None,
+) -> dict[str, LayerCost]:
+    """Return what ``sensitivity`` does, for arguments that have been checked."""
+    model, chunks = baseline.model, sample.first(_BYTES)
     costs: dict[str, LayerCost] = defaultdict(LayerCost)
     rounded: dict[str, list[Operands]] = {}
     sources: set[FakeQuantize | None] = set()
@@ -101,7 +120,7 @@ def sensitivity(
         cost = costs[call.holder.owner]
         if call.name not in rounded:
             with torch.no_grad():
-                rounded[call.name] = [_operands(call, bit) for bit in bits]
+                rounded[call.name] = [baseline.operands(call) if bit is None else _at_bits(call, bit) for bit in bits]
             cost.weights += call.weight.numel()
             cost.learned |= isinstance(call.holder, QuantizedLayer) or _storage(call.weight) not in fixed
             if method != "output":
@@ -140,9 +159,7 @@ def _squared_effect(change: Tensor, gradient: Tensor) -> float:
     return effect.flatten(1).sum(1).square().sum().item()
 
 
-def _operands(call: LayerCall, bit: int | None) -> Operands:
-    if bit is None:
-        return call.operands()
+def _at_bits(call: LayerCall, bit: int) -> Operands:
     plain = call.float_operands()
     return call.with_weight(plain, at_width(plain.weight, call.holder.weight_fake_quant, bit))
 

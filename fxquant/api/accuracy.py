@@ -12,6 +12,7 @@ from fxquant.utils.logger import logger
 from fxquant.utils.metrics import OutputErrors
 
 _MOST_DB = 200.0  # JSON has no infinity.
+_USELESS_DB = 6  # Here the error is half as large as the output.
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,12 @@ def get_accuracy(model: nn.Module) -> dict[str, Any] | None:
 
 def announce(outcome: Outcome, plain: OutputErrors, progress: bool) -> None:
     """Keep the figures with the model, and log them if ``progress`` is on. Warnings are logged in any case."""
+    if outcome.errors.snr < _USELESS_DB and not outcome.warnings:
+        warning = (
+            f"The quantized model is far from the float one: {outcome.errors}. Check that the calibration data is "
+            "preprocessed as the model expects, and see fxquant.layer_errors for the layers to leave in float."
+        )
+        outcome = replace(outcome, warnings=(warning,))
     accuracy = {
         "snr_db": _plain_values(outcome.errors),
         "plain_snr_db": _plain_values(plain),

@@ -58,17 +58,18 @@ def protect(job: Job, outcome: Outcome, fragile: Mapping[str, str], steps: Seque
         return outcome
     names = ", ".join(map(repr, fragile))
     settings = {name: highest_precision(job.backend, reason) or {} for name, reason in fragile.items()}
-    if not all(settings.values()):
-        warning = (
-            f"Most of the error comes from {names}, and {job.backend.name} has neither float nor a wider type. "
-            "If you can, compute that part outside the quantized model."
-        )
-        return replace(outcome, warnings=(warning,))
-    better = job.build(settings, steps)
-    is_safe = improves(better.errors, job.plain, job.plain)
-    if not is_safe or mean_error(better.errors) * _LEAST_GAIN > mean_error(outcome.errors):
-        return outcome
     in_float = all("exclude" in each for each in settings.values())
+    better = job.build(settings, steps) if all(settings.values()) else None
+    if (
+        better is None
+        or not improves(better.errors, job.plain, job.plain)
+        or mean_error(better.errors) * _LEAST_GAIN > mean_error(outcome.errors)
+    ):
+        warning = (
+            f"Most of the error comes from {names}, and {job.backend.name} has neither float nor a type that is wide "
+            "enough. If you can, compute that part outside the quantized model."
+        )
+        return outcome if in_float else replace(outcome, warnings=(warning,))
     place = "in float" if in_float else f"in the widest type of {job.backend.name}, which has no float"
     note = f"Most of the error came from {names}, now {place}. Without that the model has {outcome.errors.snr:.1f} dB."
     return replace(better, notes=(note,))
@@ -100,6 +101,7 @@ def _suspects(job: Job, model: nn.Module, costs: dict[str, LayerCost], cheap: se
     with intercepting_layers(model, note):
         job.validation.measure(model, 1)
     rules, (readers, writers), costly = record_of(model).rules, _operations_around(model), costs.keys() - cheap
+    usual = {True: min(8, rules.backend.weight.scheme.bit), False: min(8, rules.backend.activation.scheme.bit)}
 
     def suspect(quantizers: set[FakeQuantize], layer: str | None = None) -> _Suspect:
         removable = frozenset(each for each in quantizers if writers[each].isdisjoint(costly))
@@ -110,7 +112,8 @@ def _suspects(job: Job, model: nn.Module, costs: dict[str, LayerCost], cheap: se
         """Narrow widths, and whatever the config says of an operation itself, are the user's choice."""
         weights = (call.holder.weight_fake_quant for call in calls.get(each.layer or "", ()))
         named = any(rules.selects(selector, name) for selector in rules.config.layers for name in each.operations)
-        return bool(each.operations) and not named and all(q.bitwidth >= 8 for q in (*weights, *each.quantizers))
+        narrow = any(q.bitwidth < usual[q.for_weight] for q in (*weights, *each.quantizers))
+        return bool(each.operations) and not named and not narrow
 
     sources = {name: {call.source for call in found if call.source is not None} for name, found in calls.items()}
     read_by_layers = set().union(*sources.values())

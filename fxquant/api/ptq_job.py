@@ -1,8 +1,7 @@
 """One run of ``quantize``: its data, its ranks, and the loop that tries each step."""
 
-import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -14,22 +13,12 @@ from fxquant.prepare_by_platform import prepare_by_platform
 from fxquant.ptq.calibration import Forward, calibrate
 from fxquant.ptq.ranks import Ranks
 from fxquant.ptq.sample import Recorder, Sample
-from fxquant.ptq.validation import UNMEASURABLE, Validation
+from fxquant.ptq.validation import UNMEASURABLE, Candidates, Validation
 from fxquant.utils.metrics import OutputErrors
 from fxquant.utils.modules import copy_model, unwrap
 
 Settings = Mapping[str, Mapping[str, Any]]  # Entries for the config's ``layers``, by the names of operations.
-
-
-@dataclass(frozen=True)
-class Step:
-    """A change to a calibrated model. It is tried if it ``applies``, and if the step ``in_place_of`` was undone."""
-
-    name: str
-    run: Callable[["Job", nn.Module], None]
-    applies: Callable[[nn.Module], bool] = lambda model: True
-    in_place_of: str | None = None
-    needs_data: bool = True
+Step = Callable[["Job", nn.Module], Candidates]  # The changes to try on a calibrated model, until one wins.
 
 
 class Job:
@@ -69,10 +58,11 @@ class Job:
         """Try each step on the model of ``start``, in place, and keep those that win."""
         model, errors, kept = start.model, start.errors, dict(start.steps)
         for step in steps if errors.by_output else ():
-            has_data = self.has_held_out or not step.needs_data
-            if has_data and step.applies(model) and (step.in_place_of is None or kept.get(step.in_place_of) is False):
-                after = self.validation.attempt(model, functools.partial(step.run, self, model), errors, self.plain)
-                errors, kept[step.name] = after or errors, after is not None
+            for name, change in step(self, model):
+                after = self.validation.attempt(model, change, errors, self.plain)
+                errors, kept[name] = after or errors, after is not None
+                if kept[name]:
+                    break
         self.ranks.adopt_first(model)
         errors, kept = self.ranks.first((errors, kept))
         return replace(start, errors=errors, steps=kept)

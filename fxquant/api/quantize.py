@@ -2,47 +2,52 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from fxquant.analysis.baseline import remember_float_model
 from fxquant.api.accuracy import announce
 from fxquant.api.float_layers import rank_layers, within_drop
 from fxquant.api.fragile import find_fragile_operations, protect
-from fxquant.api.ptq_job import Job, Step
+from fxquant.api.ptq_job import Job
 from fxquant.config import Config
 from fxquant.custom_quantizer import Backend, BackendType, get_plan
 from fxquant.custom_quantizer.rules import function_name
 from fxquant.errors import ConfigError
 from fxquant.ptq.calibration import Forward
 from fxquant.ptq.equalization import equalize
-from fxquant.ptq.ranges import fit_ranges
+from fxquant.ptq.ranges import range_candidates
 from fxquant.ptq.rounding import fit_biases, fit_weights
+from fxquant.ptq.streams import find_streams
+from fxquant.ptq.validation import Candidates
 
 
-def _equalize(job: Job, model: nn.Module) -> None:
-    equalize(model)
-    job.calibrate(model)
+def _equalization(job: Job, model: nn.Module) -> Candidates:
+    def run() -> None:
+        equalize(model)
+        job.validation.require_float_result(model)
+        job.calibrate(model)
+
+    per_tensor = any(op.weight and not op.weight.scheme.per_channel for op in get_plan(model).ops)
+    if per_tensor and any(not stream.heads for stream in find_streams(model)):
+        yield "equalization", run
 
 
-def _has_per_tensor_weights(model: nn.Module) -> bool:
-    return any(op.weight and not op.weight.scheme.per_channel for op in get_plan(model).ops)
+def _ranges(job: Job, model: nn.Module) -> Candidates:
+    if job.has_held_out:
+        yield from range_candidates(model, job.fitting, progress=job.progress)
 
 
-RANGE_STEPS = (
-    Step("equalization", _equalize, applies=_has_per_tensor_weights, needs_data=False),
-    Step("ranges and gains", lambda job, model: fit_ranges(model, job.fitting, progress=job.progress)),
-    Step(
-        "ranges",
-        lambda job, model: fit_ranges(model, job.fitting, rescale=False, progress=job.progress),
-        in_place_of="ranges and gains",
-    ),
-)
-WEIGHT_STEPS = (
-    Step("weights", lambda job, model: fit_weights(model, job.fitting, job.progress)),
-    Step("biases", lambda job, model: fit_biases(model, job.fitting, job.progress), in_place_of="weights"),
-)
+def _weights(job: Job, model: nn.Module) -> Candidates:
+    if job.has_held_out:
+        yield "weights", partial(fit_weights, model, job.fitting, job.progress)
+        yield "biases", partial(fit_biases, model, job.fitting, job.progress)
+
+
+RANGE_STEPS, WEIGHT_STEPS = (_equalization, _ranges), (_weights,)
 STEPS = RANGE_STEPS + WEIGHT_STEPS
 
 
@@ -81,6 +86,7 @@ def quantize(
     if evaluate is not None and max_drop is not None:
         outcome = within_drop(job, outcome, ranking, STEPS, evaluate, max_drop)
     announce(replace(outcome, warnings=(*job.caveats(), *outcome.warnings)), job.plain, progress)
+    remember_float_model(outcome.model, model)
     return outcome.model
 
 

@@ -87,7 +87,7 @@ def report(
         except VerificationError as error:
             figures["verified"] = False
             notes.append(str(error))
-    errors = layer_errors(model, sample, progress=progress)
+    errors = layer_errors(model, sample, float_model=float_model, progress=progress)
     figures["worst_layers"] = [layer.name for layer in errors.worst(3)]
     verdict = Verdict(title or type(unwrap(float_model)).__name__, figures, tuple(notes), Path(path))
     measured = f"on {figures['examples']} examples, " + (

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -96,16 +96,24 @@ def has_independent_rows(model: nn.Module, chunk: Chunk, count: int) -> bool:
     length = chunk.length
     if length < 2 or _may_index_rows(chunk, length):
         return False
-    whole, count = chunk(model), min(count, (length + 1) // 2)
+    whole, count = snapshot(chunk(model)), min(count, (length + 1) // 2)
     if not float_tensors(whole) or any(each.shape[:1] != (length,) for _, each in tensors_in(whole, "")):
         return False
-    errors = OutputErrors()
+    pairs = []
     for start in (0, (length - 1) // count * count):
         try:
-            errors.add(float_tensors(_rows(whole, start, count)), float_tensors(chunk.part(start, count)(model)))
+            pairs.append((_rows(whole, start, count), snapshot(chunk.part(start, count)(model))))
         except Exception:  # Such as a matrix that is as wide as the batch is long.
             return False
-    in_half = any(each.element_size() < 4 for each in float_tensors(whole))
+    return is_same_result(pairs)
+
+
+def is_same_result(pairs: Sequence[tuple[object, object]]) -> bool:
+    """Return whether the outputs in each pair differ by no more than the order of float arithmetic explains."""
+    errors = OutputErrors()
+    for exact, other in pairs:
+        errors.add(float_tensors(exact), float_tensors(other))
+    in_half = any(each.element_size() < 4 for each in float_tensors(pairs))
     return not errors.uncompared and errors.snr > (_SAME_DB_IN_HALF if in_half else _SAME_DB)
 
 

@@ -24,7 +24,7 @@ from fxquant.ptq.probes import LayerCall, intercepting_layers, require_quantizin
 from fxquant.ptq.sample import Sample
 from fxquant.ptq.streams import Stream, find_streams
 from fxquant.ptq.table_ranges import update_table_ranges
-from fxquant.ptq.validation import apply_if_better
+from fxquant.ptq.validation import Candidates, apply_if_better
 from fxquant.utils.modules import evaluating, unwrap
 
 Influences = dict[FakeQuantize, Influence]
@@ -50,33 +50,43 @@ def search_ranges(
     the model is left as it was. Returns whether it changed.
     """
     record_of(model)
-    model, choices = require_quantizing(unwrap(model)), (True, False) if rescale else (False,)
-    steps = (partial(fit_ranges, model, rescale=each, progress=progress) for each in choices)
-    return apply_if_better(model, batches, forward, *steps)
+    model = require_quantizing(unwrap(model))
+    return apply_if_better(
+        model, batches, forward, partial(range_candidates, model, rescale=rescale, progress=progress)
+    )
 
 
-def fit_ranges(model: nn.Module, sample: Sample, *, rescale: bool = True, progress: bool = True) -> None:
-    """Set the ranges and gains that give the least estimated output error on ``sample``."""
-    backend, streams = record_of(model).rules.backend, list(find_streams(model))
+def range_candidates(model: nn.Module, sample: Sample, *, rescale: bool = True, progress: bool = True) -> Candidates:
+    """Yield the ranges that give the least estimated output error on ``sample``: first with gains, then without."""
+    streams = list(find_streams(model))
     influences = measure_influence(model, sample, {q for each in streams for q in each.quantizers}, progress)
     influences = {
         q: each
         for q, each in influences.items()
         if each.weighted.any() and q.scheme.number == "int" and q.offset is None
     }
-    for quantizer, influence in influences.items():
-        shifted = rescale and _wants_offset(quantizer, influence)
-        influence.scheme = replace(quantizer.scheme, symmetry=False) if shifted else quantizer.scheme
     # The price of a gain leaves out the writers' weights, which is right only if each channel has its own scale.
     calls = [call for each in influences.values() for call in each.readers.values()]
-    with evaluating(model):
-        if rescale and all(call.holder.weight_fake_quant.axis is not None for call in calls):
-            stale = _rescale(influences, streams, bool(backend.outputs))
-            update_table_ranges(model, stale, sample, progress)
-        for quantizer, influence in influences.items():
-            _set_range(quantizer, influence)
-        with intercepting_layers(model, _refitted):
-            sample.chunks[0](model)
+    takes_gains = all(call.holder.weight_fake_quant.axis is not None for call in calls)
+    shifted = {quantizer for quantizer, each in influences.items() if _wants_offset(quantizer, each)}
+
+    def apply(with_gains: bool) -> None:
+        own = {
+            q: replace(each, scheme=replace(q.scheme, symmetry=False) if with_gains and q in shifted else q.scheme)
+            for q, each in influences.items()
+        }
+        with evaluating(model):
+            if with_gains and takes_gains:
+                stale = _rescale(own, streams, bool(record_of(model).rules.backend.outputs))
+                update_table_ranges(model, stale, sample, progress)
+            for quantizer, influence in own.items():
+                _set_range(quantizer, influence)
+            with intercepting_layers(model, _refitted):
+                sample.chunks[0](model)
+
+    if rescale and (takes_gains or shifted):
+        yield "ranges and gains", partial(apply, True)
+    yield "ranges", partial(apply, False)
 
 
 def _wants_offset(quantizer: FakeQuantize, influence: Influence) -> bool:

@@ -35,7 +35,7 @@ def round_weights(
     The change is undone if it loses on examples held out from ``batches``. Returns whether it was kept.
     """
     model = require_quantizing(unwrap(model))
-    return apply_if_better(model, batches, forward, partial(fit_weights, model, progress=progress))
+    return apply_if_better(model, batches, forward, lambda x: [("weights", partial(fit_weights, model, x, progress))])
 
 
 def correct_bias(
@@ -46,7 +46,7 @@ def correct_bias(
     The change is undone if it loses on examples held out from ``batches``. Returns whether it was kept.
     """
     model = require_quantizing(unwrap(model))
-    return apply_if_better(model, batches, forward, partial(fit_biases, model, progress=progress))
+    return apply_if_better(model, batches, forward, lambda x: [("biases", partial(fit_biases, model, x, progress))])
 
 
 def fit_weights(model: nn.Module, sample: Sample, progress: bool) -> None:

@@ -1,6 +1,5 @@
 """Measures each step of PTQ on examples that it was not fitted to, and undoes the ones that lose."""
 
-import functools
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fxquant.ptq.calibration import Forward
+from fxquant.ptq.chunks import is_same_result
 from fxquant.ptq.probes import in_float
 from fxquant.ptq.sample import Chunk, Sample
 from fxquant.utils.logger import logger
@@ -16,10 +16,15 @@ from fxquant.utils.modules import evaluating
 from fxquant.utils.snapshots import size_of, snapshot
 from fxquant.utils.trees import named_outputs
 
+Candidates = Iterable[tuple[str, Callable[[], object]]]  # Named changes to a model. Each stands in for the one before.
 UNMEASURABLE = "Pass forward=, a function that runs one batch and returns float tensors of a fixed shape."
 _OUTPUT_BYTES = 256 << 20  # The most to keep of the float model's outputs.
 _EXACT_DB = 80  # Differences above this are those of float arithmetic.
 _GROUP_SLACK_DB = 0.5  # What a group of channels may lose, as long as it is not its output's worst.
+
+
+class _InexactError(Exception):
+    """A step that must leave the float result alone has changed it."""
 
 
 class Validation:
@@ -41,6 +46,13 @@ class Validation:
                 errors.add(exact, _judged(chunk(model)))
         return errors
 
+    def require_float_result(self, model: nn.Module) -> None:
+        """End the step that is being attempted, unless ``model`` without rounding gives what the reference does."""
+        chunk, exact = self.exact[0]
+        with evaluating(model), in_float(model):
+            if not is_same_result([(exact, _judged(chunk(model)))]):
+                raise _InexactError
+
     def attempt(
         self, model: nn.Module, step: Callable[[], object], before: OutputErrors, floor: OutputErrors
     ) -> OutputErrors | None:
@@ -50,6 +62,8 @@ class Validation:
             step()
             if improves(errors := self.measure(model), before, floor):
                 after = errors
+        except _InexactError:
+            pass
         finally:
             if after is None:
                 model.load_state_dict(saved)
@@ -73,9 +87,10 @@ def improves(after: OutputErrors, before: OutputErrors, floor: OutputErrors) -> 
         return False
     for name, lowest in floor.by_group.items():
         if name in levels and len(levels[name]) == len(earlier[name]) == len(lowest):
-            least = [min(_EXACT_DB, *pair) for pair in zip(lowest, earlier[name], strict=True)]
-            slack = [level - bound for level, bound in zip(levels[name], least, strict=True)]
-            if min(levels[name]) < min(least) or min(slack) < -_GROUP_SLACK_DB:
+            groups = zip(levels[name], earlier[name], lowest, strict=True)
+            if min(levels[name]) < min(_EXACT_DB, *lowest, *earlier[name]):
+                return False
+            if any(now < min(_EXACT_DB, then, least - _GROUP_SLACK_DB) for now, then, least in groups):
                 return False
     return mean_error(after) <= mean_error(before)
 
@@ -87,9 +102,9 @@ def mean_error(errors: OutputErrors) -> float:
 
 
 def apply_if_better(
-    model: nn.Module, batches: Iterable[Any] | Sample, forward: Forward | None, *steps: Callable[[Sample], object]
+    model: nn.Module, batches: Iterable[Any] | Sample, forward: Forward | None, step: Callable[[Sample], Candidates]
 ) -> bool:
-    """Keep the first of ``steps`` that brings a prepared model nearer to its float result. Return whether one did."""
+    """Keep the first candidate that brings a prepared model nearer to its float result. Return whether one did."""
     sample, held = Sample.of(model, batches, forward).hold_out()
     if not held:
         logger.warning("The data is one call that cannot be split, so the step is measured on what it was fitted to.")
@@ -99,7 +114,7 @@ def apply_if_better(
     if not before.by_output:
         logger.warning("The model is left as it was: %s. %s", before, UNMEASURABLE)
         return False
-    if any(validation.attempt(model, functools.partial(step, sample), before, before) for step in steps):
+    if any(validation.attempt(model, change, before, before) for _, change in step(sample)):
         return True
     logger.info("The step lost on held-out examples and was undone. The model stays at %s.", before)
     return False

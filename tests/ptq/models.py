@@ -68,6 +68,23 @@ class Functional(nn.Module):
         return {"scores": x.flatten(2).transpose(1, 2) @ self.matrix}
 
 
+class Detector(nn.Module):
+    """One output holds boxes in pixels and scores, which come from branches of their own."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.locate, self.classify = cbr(3, 16, nn.SiLU), cbr(16, 16, nn.SiLU), cbr(16, 16, nn.SiLU)
+        self.boxes, self.scores = nn.Conv2d(16, 4, 1), nn.Conv2d(16, 6, 1)
+        lively(self)
+        uneven(self.classify[1], self.scores)
+        self.scores.weight.data *= 4
+
+    def forward(self, x):
+        x = self.stem(x)
+        boxes, scores = self.boxes(self.locate(x)).sigmoid(), (self.scores(self.classify(x)) - 3).sigmoid()
+        return torch.cat([320 * boxes, scores], 1).flatten(2)
+
+
 def smooth(count):
     """Images with the correlations that fitted rounding makes use of."""
     return F.interpolate(images(count, 4), size=16, mode="bilinear") + 0.1 * images(count)

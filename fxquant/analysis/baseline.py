@@ -1,0 +1,86 @@
+"""What a quantized model's layers are compared with: the same model, with float weights and no rounding.
+
+Fitting replaces weights by ones that lie on their grids. Switching rounding off would count those as exact, so the
+weights of the float model are put back, in a copy.
+"""
+
+import weakref
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from fxquant.nn.weights import Operands
+from fxquant.ptq.chunks import Chunk, is_same_result
+from fxquant.ptq.probes import LayerCall, in_float, intercepting_activations, intercepting_layers
+from fxquant.utils.modules import copy_model, evaluating, unwrap
+from fxquant.utils.snapshots import snapshot
+from fxquant.utils.trees import float_tensors
+
+_ON_GRID = 0.05  # Rounding moves other weights by more than 2^-bits of their size, and these by less than this of that.
+_float_models: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]]" = weakref.WeakKeyDictionary()
+
+
+def remember_float_model(model: nn.Module, float_model: nn.Module) -> None:
+    """Let the analysis of ``model`` use ``float_model`` for as long as the caller keeps that."""
+    _float_models[model] = weakref.ref(float_model)
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """``model`` gives the float result when it rounds nothing. ``fitted`` has the operands that replaced its own."""
+
+    model: nn.Module
+    fitted: Mapping[str, Operands] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, model: nn.Module, chunk: Chunk, float_model: nn.Module | None = None) -> "Baseline":
+        """Return ``model`` itself, unless its weights are fitted and the float model is given or remembered."""
+        if float_model is None and model in _float_models:
+            float_model = _float_models[model]()
+        if float_model is None:
+            return cls(model)
+        calls: list[tuple[LayerCall, Operands]] = []
+
+        def note(call: LayerCall) -> Operands:
+            calls.append((call, call.operands()))
+            return calls[-1][1]
+
+        with evaluating(model):
+            with intercepting_layers(model, note), intercepting_activations(model, lambda _, x: x):
+                chunk(model)
+            if not any(is_fitted(call, operands) for call, operands in calls):
+                return cls(model)
+        restored = _with_weights_of(unwrap(float_model), model, chunk)
+        uses = Counter(call.name for call, _ in calls)
+        fitted = {call.name: operands for call, operands in calls if uses[call.name] == 1}
+        return cls(model) if restored is None else cls(restored, fitted)
+
+    def operands(self, call: LayerCall) -> Operands:
+        """Return what the quantized model computes with, for a call that the baseline makes."""
+        return self.fitted.get(call.name) or call.operands()
+
+
+def is_fitted(call: LayerCall, operands: Operands) -> bool:
+    """Return whether a layer's learned weights lie on their grid already. ``operands`` are its rounded ones."""
+    stored = call.parameter if call.parameter._base is None else call.parameter._base
+    if operands.weight_grid is None or not isinstance(stored, nn.Parameter):
+        return False
+    weight, bits = call.float_operands().weight, call.holder.weight_fake_quant.bitwidth
+    return bool((operands.weight - weight).norm() < _ON_GRID * 2.0**-bits * weight.norm())
+
+
+def _with_weights_of(float_model: nn.Module, model: nn.Module, chunk: Chunk) -> nn.Module | None:
+    """Return a copy of ``model`` with the tensors of ``float_model``, if it then computes what that does."""
+    with torch.inference_mode(False):
+        restored, reference = copy_model(model), copy_model(float_model, share_parameters=True)
+    own = restored.state_dict(keep_vars=True)
+    with evaluating(restored), evaluating(reference):
+        for name, tensor in reference.state_dict().items():
+            if torch.is_tensor(tensor) and name in own and own[name].shape == tensor.shape:
+                own[name].copy_(tensor)
+        exact = snapshot(float_tensors(chunk(reference)))
+        with in_float(restored):
+            return restored if is_same_result([(exact, chunk(restored))]) else None

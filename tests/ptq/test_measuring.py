@@ -1,0 +1,137 @@
+"""``quantize`` measures each step against the float model, undoes what loses, and says what it reached."""
+
+import copy
+import logging
+
+import pytest
+import timm
+import torch
+from torch import nn
+
+import fxquant
+from fxquant.api import quantize as pipeline
+from fxquant.api.ptq_job import Job
+from fxquant.ptq.validation import improves
+from fxquant.utils.metrics import OutputErrors
+from tests.helpers import Residual, calibrated, lively, snr, train
+from tests.ptq.models import Detector, Mobile, Transformer, smooth, uneven
+
+
+def quantized(model, batches, backend="tensorrt", config=None, **options):
+    return fxquant.quantize(model, batches, backend, config, progress=False, **options)
+
+
+def plainly(model, batches, backend="tensorrt"):
+    prepared = fxquant.prepare_by_platform(model, backend, pipeline.with_ptq_defaults(None))
+    return fxquant.calibrate(prepared, batches, progress=False).eval()
+
+
+@pytest.mark.parametrize("backend", ["tensorrt", "onnxruntime"])
+def test_a_detectors_scores_count_beside_its_boxes(backend, tmp_path):
+    model, batches, x = Detector(), smooth(48).split(8), smooth(32)
+    result, plain = quantized(model, batches, backend), plainly(model, batches, backend)
+    scores, plain_scores = (snr(model(x)[:, 4:], each(x)[:, 4:]) for each in (result, plain))
+    assert scores > plain_scores and snr(model(x), result(x)) > scores + 10
+    accuracy, verdict = fxquant.get_accuracy(result), fxquant.report(model, result, [x], tmp_path / "r.html")
+    assert accuracy["snr_db"]["output"] == pytest.approx(scores, abs=2)
+    assert accuracy["plain_snr_db"]["output"] == pytest.approx(plain_scores, abs=2)
+    assert verdict.figures["snr_db"] == pytest.approx(scores, abs=0.1)
+    errors = fxquant.layer_errors(result, [x], progress=False)
+    assert errors.output.snr == pytest.approx(scores, abs=0.3)
+
+
+@pytest.mark.parametrize(("build", "backend"), [(Mobile, "tensorrt"), (Transformer, "tensorrt"), (Mobile, "snpe")])
+def test_steps_that_lose_leave_no_trace(build, backend, monkeypatch):
+    monkeypatch.setattr("fxquant.ptq.validation.improves", lambda *_: False)
+    monkeypatch.setattr(pipeline, "find_fragile_operations", lambda *_: {})
+    model, batches, x = build(), smooth(16).split(8), smooth(4)
+    result, plain = quantized(model, batches, backend), plainly(model, batches, backend)
+    steps = fxquant.get_accuracy(result)["steps"]
+    assert len(steps) == 4 and not any(steps.values())
+    states = [{k: v for k, v in each.state_dict().items() if not k.endswith(".count")} for each in (result, plain)]
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+    assert torch.equal(result(x), plain(x))
+
+
+def test_a_harmful_step_is_undone_and_the_figures_are_said_and_saved(monkeypatch, caplog, tmp_path):
+    monkeypatch.setattr(pipeline, "fit_weights", lambda model, *_: model.fc.weight.detach().mul_(0.9))
+    model, x = lively(Residual()), smooth(8)
+    with caplog.at_level(logging.INFO, "fxquant"):
+        result = fxquant.quantize(model, smooth(32).split(8))
+    accuracy = fxquant.get_accuracy(result)
+    assert (
+        accuracy["steps"]["weights"] is False
+        and accuracy["snr_db"]["output"] >= accuracy["plain_snr_db"]["output"] > 40
+    )
+    assert accuracy["snr_db"]["output"] == pytest.approx(snr(model(x), result(x)), abs=2)
+    assert "Plain calibration:" in caplog.text and "Undone" in caplog.text
+    fxquant.save(result, tmp_path / "saved")
+    assert fxquant.get_accuracy(fxquant.load(model, tmp_path / "saved")) == accuracy
+    assert fxquant.get_accuracy(calibrated(model)) is None
+
+
+def test_equalization_that_changes_the_float_result_is_undone_even_if_it_wins(monkeypatch):
+    model, batches = nn.Sequential(*Residual().stem, nn.Conv2d(16, 16, 3, groups=16)), smooth(16).split(8)
+    uneven(lively(model)[1], model[3])
+    assert fxquant.get_accuracy(quantized(model, batches, "snpe"))["steps"]["equalization"]
+    monkeypatch.setattr(
+        pipeline, "equalize", lambda each: (fxquant.equalize(each), each.get_submodule("3").weight.detach().mul_(1.01))
+    )
+    assert not fxquant.get_accuracy(quantized(model, batches, "snpe"))["steps"]["equalization"]
+
+
+def test_no_output_pays_for_another():
+    x = torch.randn(64, 4)
+
+    def at(boxes, scores, other):
+        errors, exact = OutputErrors(), torch.cat([100 * x, x], 1)
+        levels = torch.tensor([boxes] * 4 + [scores] * 4)
+        errors.add((exact, x), (exact * (1 + 10 ** (-levels / 20)), x * (1 + 10 ** (-other / 20))))
+        return errors
+
+    plain = at(40, 20, 30)
+    assert improves(at(39.7, 25, 31), plain, plain)
+    assert not improves(at(40, 25, 29.9), plain, plain) and not improves(at(60, 19.9, 60), plain, plain)
+    assert not improves(at(39.4, 30, 31), at(39.7, 25, 31), plain), "small losses do not add up"
+
+
+def test_the_held_out_examples_are_not_fitted_to():
+    job, x = Job(nn.Linear(8, 4), "tensorrt", {}, False, False), torch.randn(50, 8)
+    job.read([x], None)
+    held, fitted = (
+        {tuple(row.tolist()) for chunk in chunks for row in chunk.data[0][0]}
+        for chunks in ([chunk for chunk, _ in job.validation.exact], job.fitting.chunks)
+    )
+    assert len(held) >= 8 and len(held | fitted) == len(held) + len(fitted) == 50
+
+
+def test_data_that_allows_no_measurement_gives_plain_calibration_and_a_warning(caplog):
+    model, x = lively(Residual()), smooth(8)
+    assert not fxquant.get_accuracy(quantized(model, [x[:1]]))["steps"] and "two batches or more" in caplog.text
+
+    class Labels(Residual):
+        def forward(self, x):
+            return super().forward(x).argmax(1)
+
+    assert not fxquant.get_accuracy(quantized(Labels(), x.split(4)))["steps"] and "only calibrated" in caplog.text
+
+
+def test_layer_errors_count_the_error_of_fitted_weights():
+    model, x = lively(Residual()), smooth(32)
+    result = quantized(model, smooth(48).split(8), "qdq", {"layers": {"conv": {"w_qscheme": {"bit": 2}}}})
+    errors, level = fxquant.layer_errors(result, [x], progress=False), snr(model(x), result(x))
+    assert errors.output.snr == pytest.approx(level, abs=0.1) and errors.worst(1)[0].name == "conv" and not errors.notes
+    assert "Pass float_model=" in str(fxquant.layer_errors(copied := copy.deepcopy(result), [x], progress=False))
+    assert fxquant.layer_errors(copied, [x], float_model=model, progress=False).rows() == errors.rows()
+    trained = train(result, x, rate=0.1)
+    fxquant.disable_all(off := copy.deepcopy(trained))
+    assert fxquant.layer_errors(trained, [x], progress=False).output.snr == pytest.approx(
+        snr(off(x), trained(x)), abs=0.1
+    )
+
+
+def test_blocks_with_channels_last():
+    model = timm.models.ConvNeXt(depths=(1, 1, 1, 1), dims=(8, 16, 16, 32), num_classes=10, ls_init_value=1.0).eval()
+    x = torch.randn(20, 3, 64, 64)
+    result = quantized(model, x[4:].split(4), "onnxruntime")
+    assert snr(model(x[:4]), result(x[:4])) > 28
