@@ -9,8 +9,11 @@ import torch
 from torch import fx, nn
 
 from fxquant.config import Config
+from fxquant.custom_quantizer.adapters import follow_unloading
+from fxquant.custom_quantizer.again import Preparer
 from fxquant.custom_quantizer.backends import Backend, BackendType
 from fxquant.custom_quantizer.factory import FakeQuantizeDict, ObserverDict
+from fxquant.custom_quantizer.format1_tracing import expect_traced_states
 from fxquant.custom_quantizer.pipeline import Placement, quantize_capture
 from fxquant.custom_quantizer.record import Record, is_prepared
 from fxquant.custom_quantizer.registry import BACKENDS as ParamsTable
@@ -77,6 +80,18 @@ def prepare_by_platform(
     """
     backend, config = get_backend(deploy_backend), Config.parse(prepare_custom_config_dict, function_name)
     model = _working_copy(model, example_inputs)
+    _prepare_in_place(model, backend, config, custom_tracer, freeze_bn)
+    if example_inputs is not None:
+        Switch().apply(model)
+        _run(model, example_inputs)
+        Switch(observe="", quantize="").apply(model)
+    return model
+
+
+@_keeping_modes
+def _prepare_in_place(
+    model: nn.Module, backend: Backend, config: Config, custom_tracer: fx.Tracer | None, freeze_bn: bool
+) -> None:
     rules = Rules(model, backend, config)
     found = capture_as_configured(model, config, custom_tracer)
     freeze_bn = freeze_bn or config.batch_norm == "frozen"
@@ -88,11 +103,9 @@ def prepare_by_platform(
     Record(rules, plan, freeze_bn, custom_code).attach_to(model)
     if config.batch_norm == "merged":
         convert_merge_bn(model)
-    if example_inputs is not None:
-        Switch().apply(model)
-        _run(model, example_inputs)
-        Switch(observe="", quantize="").apply(model)
-    return model
+    preparer = Preparer(_prepare_in_place, config.passes, custom_tracer)
+    expect_traced_states(model, preparer)
+    follow_unloading(model, preparer)
 
 
 def get_qconfig_by_platform(

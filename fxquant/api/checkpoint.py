@@ -12,11 +12,12 @@ The file's metadata holds, under "fxquant", JSON with these keys (format 2):
     aliases     for tensors that are tied, the name under which each is stored
     accuracy    what ``quantize`` measured, or null
     added       the modules that were put in after preparing
+    roles       for each activation quantizer, the layers beside it (``custom_quantizer/roles.py``)
 
 Under "fxquant_sha256" stands the checksum of that text and of all tensors (``utils/checksums.py``).
 
-Format 1 has no checksum, "accuracy" or "added", and other names for the quantizers of untraced code. Those are
-converted as the state dict is loaded (``custom_quantizer/format1.py``).
+Format 1 has no checksum, "accuracy", "added" or "roles", and other names for folded BNs and for the quantizers of
+untraced code. Those are converted as the state dict is loaded (``custom_quantizer/format1.py``).
 """
 
 import dataclasses
@@ -35,9 +36,11 @@ from torch import Tensor, fx, nn
 
 from fxquant.config import QuantizerSettings
 from fxquant.custom_quantizer.added import added_layers
+from fxquant.custom_quantizer.format1_tracing import trace_as_saved
 from fxquant.custom_quantizer.plan import Plan
 from fxquant.custom_quantizer.record import record_of
 from fxquant.custom_quantizer.registry import get_backend
+from fxquant.custom_quantizer.roles import Role, follow_roles, roles_of
 from fxquant.errors import CheckpointError, ConfigError
 from fxquant.prepare_by_platform import prepare_by_platform
 from fxquant.scheme import QuantizeScheme
@@ -47,6 +50,7 @@ from fxquant.utils.modules import copy_model, join, unwrap
 
 FORMAT = 2
 _KEY, _CHECKSUM = "fxquant", "fxquant_sha256"
+_SAME_MODEL = "Pass the same architecture. If its source or its library has changed since, go back, or calibrate anew."
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -80,6 +84,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         "aliases": aliases,
         "accuracy": record.accuracy and dict(record.accuracy),
         "added": _added_modules(model, record.plan),
+        "roles": roles_of(model),
     }
     try:
         text = json.dumps(recipe)
@@ -137,10 +142,13 @@ def load(
             model.set_submodule(name, copy_model(float_model.get_submodule(name)))
         except AttributeError:
             raise CheckpointError(f"{wrong_model}: the model lacks {name}. Pass the same architecture.") from None
+    trace_as_saved(model, state)
+    if roles := {name: [Role(*each) for each in own] for name, own in recipe.get("roles", {}).items()}:
+        state = follow_roles(state, roles, model, exactly=True)
     faults = _load_state(model, state)
     if faults:
         more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
-        raise CheckpointError(f"{wrong_model}: {'; '.join(faults[:3])}{more}. Pass the same architecture.")
+        raise CheckpointError(f"{wrong_model}: {'; '.join(faults[:3])}{more}. {_SAME_MODEL}")
     training = set(recipe["training"])
     for name, module in model.named_modules():
         module.training = name in training

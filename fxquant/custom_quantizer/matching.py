@@ -5,7 +5,7 @@ The first rule that applies wins. A site that provably belongs to another call i
 1. The site at the very same place.
 2. A site of the same call, reached through another method, a wrapper or a checkpoint.
 3. A loaded site whose function has been edited, or compiled by another version of Python.
-4. Outside calibration, the only calibrated site of the same weight.
+4. Outside calibration, the only calibrated site of the same weight. It also stands in for a site without a range.
 
 Several candidates are told apart by the text of the calling lines, or else taken in order. Order counts only if the
 pass turns out to make exactly the calls that the sites were made for. If not, the pass ends in an error.
@@ -46,19 +46,23 @@ class Claims:
         place = call.place
         found = next((site for site in sites if self.taken.get(site) == place), None)
         found = found or next((site for site in sites if places.is_same(site.place, place)), None)
-        found = found or self._related(sites, call, weighted)
+        found = found or self._related(sites, call)
+        if weighted and not (found and found.calibrated):
+            found = self._only_calibrated(sites, place) or found
         if found is not None:
             self.taken.setdefault(found, place)
         return found
 
-    def _related(self, sites: Sequence[Candidate], call: Call, weighted: bool) -> Candidate | None:
+    def _only_calibrated(self, sites: Sequence[Candidate], place: Place) -> Candidate | None:
+        free = (site for site in sites if site.calibrated and site not in self.taken)
+        possible = [site for site in free if not places.are_different_calls(site.place, place)]
+        return possible[0] if not self.observing and len(possible) == 1 else None
+
+    def _related(self, sites: Sequence[Candidate], call: Call) -> Candidate | None:
         place = call.place
         possible = [site for site in sites if not places.are_different_calls(site.place, place)]
         edited = [site for site in possible if _is_edited(site, call)]
         related = [site for site in possible if places.share_a_call(site.place, place)] or edited
-        if not related:
-            calibrated = [site for site in possible if site.calibrated and site not in self.taken]
-            return calibrated[0] if weighted and not self.observing and len(calibrated) == 1 else None
         if len(related) > 1:
             scores = [_likeness(site.place, call) for site in related]
             related = [site for site, score in zip(related, scores, strict=True) if score == max(scores)]

@@ -78,7 +78,7 @@ class Replanner:
 
     def _plan(self, live: LiveRegion, explorer: Explorer, region: Region, closed: set[str]) -> None:
         found, root = explorer.found, live.root
-        switch, had_ranges = _switch_of(root), any(each.calibrated for each in quantizers(root).values())
+        switch, had_ranges = switch_of(root), any(each.calibrated for each in quantizers(root).values())
         before = set(root.modules())
         self.pool.release(set(own_modules(root).values()))
         for module in found.paths:
@@ -136,7 +136,7 @@ def _revised(plan: Plan, path: str, untouched: Collection[str], part: Plan) -> P
     return replace(plan, **columns)
 
 
-def _switch_of(root: nn.Module) -> Switch:
+def switch_of(root: nn.Module) -> Switch:
     """The state of the switches, for the quantizers that are about to be made."""
     model = next((each for each in root.modules() if isinstance(each, FakeQuantize) and not each.for_weight), None)
     model = model or next((each for each in root.modules() if isinstance(each, FakeQuantize)), None)

@@ -56,6 +56,10 @@ class Key(NamedTuple):
         return "@".join(map(str, (self.kind.value, number, *weight)))
 
 
+def layer_key(layer: QuantizedLayer) -> Key:
+    return Key(Kind.LINEAR if isinstance(layer, nn.Linear) else Kind.DECONV if layer.transposed else Kind.CONV)
+
+
 class Site(nn.Module):
     """The quantizers around one call, and the place of that call."""
 
@@ -125,8 +129,7 @@ class Sites(MakesQuantizers):
         self.register_buffer("anchor", torch.zeros(1, dtype=torch.uint8), persistent=False)  # It follows .to().
 
     def call_layer(self, layer: QuantizedLayer, x: Tensor, output_size: list[int] | None) -> Tensor:
-        key = Key(Kind.LINEAR if isinstance(layer, nn.Linear) else Kind.DECONV if layer.transposed else Kind.CONV)
-        call = running_call()
+        key, call = layer_key(layer), running_call()
         with paused():
             site = self._find(key, call) or self._add(key, call)
             x = x if site.input(0) is None else site.input(0)(x)

@@ -45,7 +45,7 @@ def attach(owner: nn.Module, name: str, child: nn.Module) -> str:
     while name in vars(host) or name in host._modules:
         name = "_" + name
     vars(child)["_inserted"] = True
-    host.add_module(name, child.train(owner.training))
+    host._modules[name] = child.train(owner.training)  # add_module refuses a name that a wrapper passes on.
     return join(path, name)
 
 

@@ -48,19 +48,33 @@ class TracedForward(Part):
         _refresh(self)  # An optimizer must get the scales of a new head.
         return super().named_parameters(*args, **kwargs)
 
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+        """A folded BN comes straight after its layer: the saved state of an optimizer counts on that order."""
+        found = list(super().named_modules(*args, **kwargs))
+        position = {module: index for index, (_, module) in enumerate(found)}
+        if len(position) == len(found):
+            layers = (each for each in position if isinstance(each, QuantizedLayer) and each.bn in position)
+            moved = {layer.bn: position[layer] + 0.5 for layer in layers}
+            found.sort(key=lambda item: moved.get(item[1]) or position[item[1]])
+        return iter(found)
+
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         _refresh(self)
         return super().state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         _refresh(self)
-        live = vars(self).get("_live")
-        # In format 1, a folded BN is saved as a child of its layer.
-        for layer, norm in live.norms.items() if live else ():
-            for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked"):
-                if (key := f"{prefix}{layer}.bn.{name}") in state_dict:
-                    state_dict[f"{prefix}{norm}.{name}"] = state_dict.pop(key)
+        rename_norm_keys(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def rename_norm_keys(module: nn.Module, state_dict: dict[str, Any], prefix: str) -> None:
+    """Move the BNs that are folded in the graph of ``module`` to their own paths. Format 1 has them in their layers."""
+    live = vars(module).get("_live")
+    for layer, norm in live.norms.items() if live else ():
+        for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked"):
+            if (key := f"{prefix}{layer}.bn.{name}") in state_dict:
+                state_dict[f"{prefix}{norm}.{name}"] = state_dict.pop(key)
 
 
 def _refresh(module: nn.Module) -> None:
