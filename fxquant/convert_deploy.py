@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from fxquant.custom_quantizer.backends import Backend, BackendType
-from fxquant.custom_quantizer.record import record_of
+from fxquant.custom_quantizer.record import backend_of
 from fxquant.custom_quantizer.registry import get_backend
 from fxquant.deploy.axes import DynamicAxes
 from fxquant.deploy.export import Export, export_marked
@@ -28,7 +28,7 @@ from fxquant.runtime import format_calibration_cache
 from fxquant.training import convert_merge_bn
 from fxquant.utils.files import check_file_name, staged
 from fxquant.utils.logger import logger
-from fxquant.utils.modules import unwrap
+from fxquant.utils.parts import standalone
 
 __all__ = ["DeployResult", "convert_deploy", "convert_merge_bn", "convert_onnx"]
 
@@ -109,7 +109,7 @@ def convert_deploy(
     """
     for name in unexpected:
         raise unknown("argument of convert_deploy", name, convert_deploy.__kwdefaults__ or ())
-    backend, asked = record_of(model).rules.backend, get_backend(backend_type)
+    backend, asked = backend_of(model), get_backend(backend_type)
     if asked.name != backend.name:
         raise ExportError(
             f"The model was prepared for {backend.name}, and does not simulate {asked.name}. "
@@ -122,7 +122,7 @@ def convert_deploy(
     format_calibration_cache({"check": 1.0}, tensorrt_version)  # A bad version should not cost a whole export.
     check_float_model(float_model)
 
-    model = unwrap(model)
+    model = standalone(model)
     call = with_state(model, ExampleCall.build(model, input_shape_dict, dummy_input, input_names, method))
     export = export_marked(model, call, output_names=output_names, dynamic_axes=dynamic_axes, opset=opset)
     with staged(output_path, replacing=earlier_files(output_path, model_name)) as folder:
@@ -172,7 +172,7 @@ def deploy_any_batch(model: nn.Module, dummy_input: Any, **options: Any) -> Depl
 
     The batch is axis 0 of the first input, and of the others that are as long.
     """
-    backend, inputs = record_of(model).rules.backend, ExampleCall.build(unwrap(model), None, dummy_input).inputs
+    backend, inputs = backend_of(model), ExampleCall.build(standalone(model), None, dummy_input).inputs
     lengths = {name: len(tensor) for name, tensor in inputs.items() if tensor.dim()}
     try:
         axes = {name: [0] for name, length in lengths.items() if length == next(iter(lengths.values()))}
@@ -198,7 +198,7 @@ def convert_onnx(
 
     With dynamic axes it is verified, since nothing else shows that the code does not branch on them.
     """
-    backend, model, path = record_of(model).rules.backend, unwrap(model), Path(onnx_model_path)
+    backend, model, path = backend_of(model), standalone(model), Path(onnx_model_path)
     call = with_state(model, ExampleCall.build(model, input_shape_dict, dummy_input, input_names))
     export = export_marked(model, call, **options)
     earlier = earlier_files(path.parent, path.stem) if path.suffix == ".onnx" else ()

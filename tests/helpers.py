@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxquant
+from fxquant.custom_quantizer.record import backend_of
 from fxquant.utils.trees import tensors_in
 
 
@@ -96,7 +97,7 @@ def run(path, *inputs, runtime="onnxruntime"):
 
 
 def export(prepared, folder, *inputs, **options):
-    backend = fxquant.get_plan(prepared).backend
+    backend = backend_of(prepared)
     return fxquant.convert_deploy(
         prepared, backend, dummy_input=inputs, output_path=folder, model_name="net", **options
     )

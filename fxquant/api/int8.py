@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from fxquant.api.quantize import quantize
 from fxquant.convert_deploy import convert_deploy, deploy_any_batch
-from fxquant.custom_quantizer.record import is_prepared, record_of
+from fxquant.custom_quantizer.record import backend_of, backends_in
 from fxquant.deploy.flat import Flat, attempt, export_copy
 from fxquant.deploy.inputs import ExampleCall, by_parameter, positional_parameters
 from fxquant.deploy.interface import Interface
@@ -26,7 +26,7 @@ from fxquant.errors import CheckpointError, ConfigError, ExportError
 from fxquant.runtime import Runner, create_runner
 from fxquant.runtime.onnx_files import load_model
 from fxquant.utils.files import staged
-from fxquant.utils.modules import unwrap
+from fxquant.utils.parts import standalone
 from fxquant.utils.trees import leaves_in, named_outputs, named_tensors
 
 _KEY = "fxquant.module"
@@ -107,16 +107,16 @@ def convert_to_int8(model: nn.Module, example_inputs: Any, *, dynamic_axes: Any 
     A float model is first quantized, with ``example_inputs`` as its calibration data. Axis 0 of each input is dynamic
     if the model allows it, unless ``dynamic_axes`` says otherwise.
     """
-    if not is_prepared(unwrap(model)):
+    if not backends_in(model):
         model = quantize(model, [example_inputs], "onnxruntime", progress=False)
-    backend = record_of(model).rules.backend
+    backend = backend_of(model)
     with tempfile.TemporaryDirectory(prefix="fxquant-") as folder:
         if dynamic_axes is None:
             result = deploy_any_batch(model, example_inputs, output_path=folder)
         else:
             result = convert_deploy(model, backend, None, example_inputs, folder, dynamic_axes=dynamic_axes)
         graph = load_model(result.onnx)
-    graph.metadata_props.add(key=_KEY, value=json.dumps(_notes(unwrap(model), example_inputs)))
+    graph.metadata_props.add(key=_KEY, value=json.dumps(_notes(standalone(model), example_inputs)))
     module = Int8Module(graph)
     if not any(layer.weighted and layer.precision == "int8" for layer in module.runner.layers()):
         raise ExportError(
@@ -136,7 +136,7 @@ def _notes(model: nn.Module, example_inputs: object) -> dict[str, object]:
     result, _ = attempt(lambda: flat.invoke([x.clone() for x in call.inputs.values()]), call.inputs)
     defaults = {name: each.default for name, each in inspect.signature(model.forward).parameters.items()}
     return {
-        "runtime": "onnxruntime" if record_of(model).rules.backend.outputs else "openvino",
+        "runtime": "onnxruntime" if backend_of(model).outputs else "openvino",
         "parameters": parameters,
         "fixed": _fixed_arguments(defaults | by_parameter(parameters, *call.structure)),
         "outputs": _nesting(result),

@@ -8,11 +8,14 @@ from typing import Any
 from torch import nn
 
 from fxquant.custom_quantizer.added import current_plan
+from fxquant.custom_quantizer.backends import Backend
 from fxquant.custom_quantizer.plan import Plan
 from fxquant.custom_quantizer.rules import Rules
+from fxquant.custom_quantizer.sites import Sites
 from fxquant.errors import ConfigError
 from fxquant.graph.traced import live_regions
 from fxquant.utils.modules import unwrap
+from fxquant.utils.parts import standalone
 
 _ATTRIBUTE = "_fxquant_record"
 
@@ -41,13 +44,34 @@ def record_of(model: nn.Module) -> Record:
     model = unwrap(model)
     if not is_prepared(model):
         inner = [name for name, module in model.named_modules() if is_prepared(module)]
-        remedy = f"Pass its part {inner[0]!r}." if inner else "Pass the model that prepare_by_platform returned."
+        remedy = f"Pass its part {inner[0]!r}." if inner else "Pass the whole model that prepare_by_platform returned."
         raise ConfigError(f"This {type(model).__name__} is not a prepared model. {remedy}")
     record: Record = vars(model)[_ATTRIBUTE]
     for _, live in live_regions(model):
         if (replanner := live.plan_again).revision is not None:  # type: ignore[attr-defined]
             record = replace(record, plan=replanner.apply_to(record.plan, live.path))  # type: ignore[attr-defined]
     return record
+
+
+def backends_in(model: nn.Module) -> dict[str, Backend]:
+    """Return by name the backends for which ``model``, or any code in it, was prepared."""
+    found: list[Rules] = []
+    for module in standalone(model).modules():
+        if is_prepared(module):
+            found.append(vars(module)[_ATTRIBUTE].rules)
+        elif isinstance(module, Sites):
+            found.append(module.rules)
+        elif (live := vars(module).get("_live")) is not None:
+            found.append(live.plan_again.rules)
+    return {rules.backend.name: rules.backend for rules in found}
+
+
+def backend_of(model: nn.Module) -> Backend:
+    """Return the backend of a prepared model, of a part of one, or of a module that wraps such."""
+    found = backends_in(model)
+    if len(found) > 1:
+        raise ConfigError(f"The model has parts that were prepared for {' and '.join(found)}. Prepare all for one.")
+    return next(iter(found.values())) if found else record_of(model).rules.backend
 
 
 def get_plan(model: nn.Module) -> Plan:

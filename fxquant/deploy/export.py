@@ -12,7 +12,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
-from fxquant.custom_quantizer.record import record_of
+from fxquant.custom_quantizer.record import backend_of
 from fxquant.deploy import interface
 from fxquant.deploy.axes import DynamicAxes, Size, input_sizes, named_axes, with_lengths
 from fxquant.deploy.cleanup import tidy
@@ -59,7 +59,7 @@ def export_marked(
     flat.run(inputs)
     if not any(marker.grid is not None and marker.role is not Role.RANGE for marker in recorder.markers):
         raise ExportError("Nothing in the model is quantized. See print(fxquant.get_plan(model)) for the reasons.")
-    version = choose_opset(opset, record_of(model).rules.backend.opset, recorder.markers)
+    version = choose_opset(opset, backend_of(model).opset, recorder.markers)
     recorder.unregister_state()
     recorder.start_tracing()
     recurrent.position = 0

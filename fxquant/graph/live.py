@@ -21,6 +21,7 @@ from fxquant.errors import ConfigError
 from fxquant.graph.chains import grouped
 from fxquant.graph.guards import LITERALS, Guards, Reads
 from fxquant.graph.layout import use_channels_last
+from fxquant.graph.origin import origin_of
 from fxquant.graph.primitives import is_primitive
 from fxquant.graph.program import Program
 from fxquant.graph.proxy import Untraceable
@@ -92,6 +93,18 @@ class Link:
             return _thread.entered.live is self.live or is_called_apart(module)
         layers = (each for each in module.modules() if isinstance(each, QuantizedLayer))
         return not (is_intercepting() or self.live.fixed or any(each.sites and each.sites._modules for each in layers))
+
+    def quantizers(self) -> dict[str, Any]:
+        """Return what was inserted at the tensors that the module reads and writes, by its name in the region."""
+        self.live.refresh()
+        region = self.live.region
+        steps = [
+            node
+            for node in region.graph.nodes
+            if (origin := origin_of(node)) and self.label in (origin.module, *(call.module for call in origin.calls))
+        ]
+        near = (each for node in steps for each in (node, *node.all_input_nodes, *node.users))
+        return {str(node.target): module for node in near if is_inserted(module := region.called(node))}
 
     def call(self, module: nn.Module, method: str, args: Any, kwargs: Any) -> Any:
         return _uncompiled(self._call)(module, method, args, kwargs)

@@ -16,6 +16,7 @@ from fxquant.observer import Observer, RangeObserver
 from fxquant.ptq.settling import find_training_sites, settle, share_first_step
 from fxquant.utils.batches import run_batch
 from fxquant.utils.modules import evaluating, unwrap
+from fxquant.utils.parts import outer_links
 from fxquant.utils.progress import with_progress
 from fxquant.utils.ranges import check_finite, is_distributed, quantizers, synchronize
 from fxquant.utils.snapshots import snapshot
@@ -43,6 +44,8 @@ def calibrate(
     inner = unwrap(model)
     if not any(isinstance(module, FakeQuantize | SwitchKeeper) for module in inner.modules()):
         raise ConfigError("The model has no quantizers. Pass the model that prepare_by_platform returned.")
+    if outer_links(inner):
+        raise ConfigError("This is part of a prepared model, whose quantizers it shares. Calibrate the whole model.")
     together = sync and is_distributed()
     with _undone_on_failure(inner), evaluating(inner):
         for module in inner.modules():

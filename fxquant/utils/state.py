@@ -7,6 +7,7 @@ from torch import nn
 from fxquant.errors import ConfigError
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.observer import RangeObserver
+from fxquant.utils.parts import outer_links
 from fxquant.utils.ranges import check_finite, quantizers, synchronize
 from fxquant.utils.replicas import Replicable
 
@@ -21,8 +22,8 @@ class Switch:
     quantize: str | None = None
     deferred: bool = False
 
-    def apply(self, model: nn.Module) -> None:
-        for name, module in model.named_modules():
+    def apply(self, model: nn.Module, prefix: str = "") -> None:
+        for name, module in model.named_modules(prefix=prefix):
             if isinstance(module, FakeQuantize):
                 module.enable_observer(self.observe is not None and self.observe in name)
                 module.enable_fake_quant(self.quantize is not None and self.quantize in name)
@@ -52,7 +53,8 @@ def _is_calibrating(model: nn.Module) -> bool:
 
 
 def _switch(model: nn.Module, switch: Switch) -> None:
-    found = quantizers(model)
+    outer = {name: each for link in outer_links(model) for name, each in link.quantizers().items()}
+    found = quantizers(model) | outer
     if not found and not any(isinstance(module, SwitchKeeper) for module in model.modules()):
         raise ConfigError("The model has no quantizers. Pass the model that prepare_by_platform returned.")
     for text in {switch.observe, switch.quantize} - {None, "", _WEIGHTS, _ACTIVATIONS, "fake_quant"}:
@@ -61,7 +63,8 @@ def _switch(model: nn.Module, switch: Switch) -> None:
     if switch.quantize is not None and _is_calibrating(model):
         synchronize(model)  # Calibration by hand ends here.
         check_finite(quantizers(model), skipping=True)  # Synchronizing may have added some.
-    switch.apply(model)
+    for name, module in {"": model, **outer}.items():
+        switch.apply(module, name)
 
 
 def enable_calibration(model: nn.Module) -> None:

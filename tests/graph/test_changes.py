@@ -187,11 +187,11 @@ def test_a_graph_that_cannot_be_made_again_refuses_changes():
 
     prepared = calibrated(lively(Tunable()), config={"extra_passes": [negate]})
     handle = prepared.block.register_forward_hook(lambda *_: None)
-    with pytest.raises(fxquant.ConfigError, match=r"hook on 'block'.*extra pass"):
+    with pytest.raises(fxquant.FxquantError, match=r"hook on 'block'.*extra pass"):
         prepared(images())
     handle.remove()
     prepared.temperature = 2.0
-    with pytest.raises(fxquant.ConfigError, match=r"'temperature' has changed.*extra pass"):
+    with pytest.raises(fxquant.FxquantError, match=r"'temperature' has changed.*extra pass"):
         prepared(images())
 
 

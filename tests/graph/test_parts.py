@@ -83,8 +83,35 @@ def test_a_wrapper_is_exported(part, tmp_path):
     assert_deploys(Serving(prepared.get_submodule(part)).eval(), tmp_path, images())
 
 
+def test_a_wrapper_of_parts_for_two_backends_is_refused(tmp_path):
+    both = nn.Sequential(*(calibrated(Autoencoder(), each) for each in ("tensorrt", "onnxruntime")))
+    with pytest.raises(fxquant.FxquantError, match="Tensorrt and ONNXRuntime"):
+        fxquant.convert_deploy(both, "tensorrt", dummy_input=images(), output_path=tmp_path)
+
+
+def test_a_wrapper_becomes_int8_with_the_ranges_that_it_has():
+    served, x = Serving(calibrated(lively(Autoencoder()), "onnxruntime")).eval(), images()
+    assert snr(served(x), fxquant.convert_to_int8(served, 0.01 * x)(x)) > 45
+
+
+@pytest.mark.parametrize("backend", ["tensorrt", "onnxruntime"])
+def test_switching_a_part_reaches_its_activations(backend):
+    model, x = lively(Autoencoder()), images()
+    prepared = calibrated(model, backend)
+    before = prepared(x)
+    fxquant.disable_all(prepared.encoder)
+    assert snr(model.encoder(x), prepared.encoder(x)) > 100 > snr(model(x), prepared(x))
+    fxquant.enable_quantization(prepared.encoder)
+    assert torch.equal(prepared(x), before)
+
+
+def test_a_part_cannot_be_calibrated_without_the_whole():
+    with pytest.raises(fxquant.FxquantError, match="whole"):
+        fxquant.calibrate(calibrated(Autoencoder()).encoder, [images()])
+
+
 def test_a_part_cannot_be_saved_without_the_whole(tmp_path):
-    with pytest.raises(fxquant.ConfigError, match="whole"):
+    with pytest.raises(fxquant.FxquantError, match="whole"):
         fxquant.save(calibrated(Autoencoder()).encoder, tmp_path / "part.safetensors")
 
 

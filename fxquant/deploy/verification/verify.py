@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxquant.custom_quantizer.record import is_prepared, record_of
+from fxquant.custom_quantizer.record import backend_of, backends_in, is_prepared, record_of
 from fxquant.deploy.conditions import Condition
 from fxquant.deploy.export import traceable_inputs
 from fxquant.deploy.flat import Flat, export_copy, unquantized_copy
@@ -26,6 +26,7 @@ from fxquant.errors import ConfigError, EngineError
 from fxquant.runtime.onnx_files import load_model, model_files, to_ir
 from fxquant.utils.metrics import OutputErrors
 from fxquant.utils.modules import unwrap
+from fxquant.utils.parts import standalone
 
 _TABLE_FILES = ("_deploy_model.onnx", "_calibration.cache", "_clip_ranges.json")
 _FUSED_BY_ONNXRUNTIME = ("ONNXRuntime", "ONNX_QNN")
@@ -45,8 +46,8 @@ def verify(
     first difference raises a ``VerificationError`` that names the layer. The file's error is measured against
     ``float_model``, or else against ``model`` with quantization off.
     """
-    record_of(model)
-    path, model = Path(getattr(exported, "onnx", exported)), unwrap(model)
+    backend_of(model)
+    path, model = Path(getattr(exported, "onnx", exported)), standalone(model)
     example = example_inputs
     if example is None:
         args, kwargs = bound(entry_point(model, method), example_inputs_of(path))
@@ -56,7 +57,7 @@ def verify(
 
 
 def check_float_model(float_model: nn.Module | None) -> None:
-    if float_model is not None and (not isinstance(float_model, nn.Module) or is_prepared(unwrap(float_model))):
+    if float_model is not None and (not isinstance(float_model, nn.Module) or backends_in(float_model)):
         raise ConfigError("float_model must be the module as it was before it was prepared or quantized.")
 
 
@@ -71,8 +72,7 @@ def verify_call(
 ) -> Verification:
     """Verify the files at ``path``. ``conditions`` are those that the trace assumed of the dynamic sizes."""
     check_float_model(float_model)
-    record = record_of(model)
-    backend = record.rules.backend
+    backend = backend_of(model)
     whole = path.with_stem(path.stem.removesuffix(backend.qdq_suffix))
     if (graph := whole.with_stem(whole.stem + backend.qdq_suffix)).exists():
         path = graph
@@ -92,7 +92,7 @@ def verify_call(
     table_problem = has_table and table_fault(file.graph, stripped, tables)
     weights = len({step.name for step in first.steps if step.round is None})
     # What was measured of a whole model says nothing of a part, a wrapper or another method.
-    accuracy = record.accuracy if is_prepared(model) and call.method in (None, "forward") else None
+    accuracy = record_of(model).accuracy if is_prepared(model) and call.method in (None, "forward") else None
     result = Verification(weights, 0, held_out_snr_db=dict((accuracy or {}).get("snr_db", {})))
     try:
         optimize = backend.name in _FUSED_BY_ONNXRUNTIME

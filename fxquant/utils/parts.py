@@ -1,0 +1,43 @@
+"""Parts of a prepared model. The quantizers of a traced part's activations belong to a module further out."""
+
+from typing import Any
+
+from torch import nn
+
+from fxquant.utils.modules import unwrap
+
+
+def outer_links(model: nn.Module) -> list[Any]:
+    """Return the links (``graph/live.py``) that lead from modules in ``model`` to a traced module outside it."""
+    inside = set(model.modules())
+    links = (vars(module).get("_link") for module in model.modules())
+    return [link for link in links if link is not None and link.live.root not in inside]
+
+
+class Standalone(nn.Module):
+    """Is called as ``part`` is, and has all the quantizers that the part reads among its submodules."""
+
+    def __init__(self, part: nn.Module, roots: list[nn.Module]) -> None:
+        super().__init__()
+        for index, root in enumerate(roots):
+            self.add_module(f"whole_{index}" if index else "whole", root)
+        self.part = part
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.part(*args, **kwargs)
+
+    @property
+    def forward(self) -> Any:  # type: ignore[override]
+        return self.part.forward
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in self._modules:
+            return super().__getattr__(name)
+        return getattr(self.part, name)
+
+
+def standalone(model: nn.Module) -> nn.Module:
+    """Return ``model`` without parallel or compiling wrappers, and as a ``Standalone`` if it needs to be one."""
+    model = unwrap(model)
+    roots = list(dict.fromkeys(link.live.root for link in outer_links(model)))
+    return Standalone(model, roots) if roots else model
