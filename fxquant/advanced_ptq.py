@@ -13,11 +13,13 @@ from fxquant.ptq.recipe import Recipe
 from fxquant.ptq.reconstruction import reconstruct
 from fxquant.ptq.resume import Journal
 from fxquant.ptq.sample import Sample
+from fxquant.utils.autocast import outside_autocast
 from fxquant.utils.modules import copy_model, unwrap
 from fxquant.utils.state import Switch
 
 
 @torch.inference_mode(False)
+@outside_autocast
 def ptq_reconstruction(
     model: nn.Module,
     cali_data: Iterable[Any],

@@ -13,6 +13,7 @@ from fxquant.ptq.calibration import Forward
 from fxquant.ptq.probes import intercepting_activations, require_quantizing
 from fxquant.ptq.products import Product, watchable
 from fxquant.ptq.sample import Sample
+from fxquant.utils.autocast import outside_autocast
 from fxquant.utils.metrics import Agreement, OutputErrors, decibels
 from fxquant.utils.modules import evaluating, unwrap
 from fxquant.utils.progress import with_progress
@@ -60,6 +61,7 @@ class LayerErrors(Tabular):
         return self.notes
 
 
+@outside_autocast
 def layer_errors(
     model: nn.Module,
     batches: Iterable[Any] | Sample,

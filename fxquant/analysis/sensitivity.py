@@ -30,6 +30,7 @@ from fxquant.ptq.probes import LayerCall, intercepting_activations, require_quan
 from fxquant.ptq.products import Product, watchable
 from fxquant.ptq.projection import back_propagate
 from fxquant.ptq.sample import Sample
+from fxquant.utils.autocast import outside_autocast
 from fxquant.utils.modules import evaluating, plain_attributes, unwrap
 from fxquant.utils.progress import with_progress
 
@@ -47,6 +48,7 @@ class LayerCost:
     learned: bool = False  # Whether the weights are parameters, and not a fixed matrix such as a filterbank.
 
 
+@outside_autocast
 def sensitivity(
     model: nn.Module,
     batches: Iterable[Any] | Sample,

@@ -15,9 +15,11 @@ from fxquant.errors import ConfigError
 from fxquant.prepare_by_platform import get_qconfig_by_platform, prepare_by_platform
 from fxquant.ptq.calibration import Forward, calibrate
 from fxquant.ptq.sample import Recorder
+from fxquant.utils.autocast import outside_autocast
 from fxquant.utils.modules import copy_model, unwrap
 
 
+@outside_autocast
 def choose_bits(
     model: nn.Module,
     batches: Iterable[Any],

@@ -23,6 +23,7 @@ from fxquant.ptq.ranges import range_candidates
 from fxquant.ptq.rounding import fit_biases, fit_weights
 from fxquant.ptq.streams import find_streams
 from fxquant.ptq.validation import Candidates
+from fxquant.utils.autocast import outside_autocast
 
 
 def _equalization(job: Job, model: nn.Module) -> Candidates:
@@ -52,6 +53,7 @@ STEPS = RANGE_STEPS + WEIGHT_STEPS
 
 
 @torch.inference_mode(False)
+@outside_autocast
 def quantize(
     model: nn.Module,
     batches: Iterable[Any],

@@ -26,6 +26,7 @@ from fxquant.errors import ConfigError, VerificationError
 from fxquant.ptq.calibration import as_batches
 from fxquant.ptq.probes import LayerCall, intercepting_layers, require_quantizing
 from fxquant.ptq.sample import Recorder, Sample
+from fxquant.utils.autocast import outside_autocast
 from fxquant.utils.batches import labels_of, run_batch
 from fxquant.utils.files import staged
 from fxquant.utils.modules import copy_model, evaluating, unwrap
@@ -36,6 +37,7 @@ from fxquant.utils.trees import float_tensors
 _CPU_RUNTIMES = {"ONNXRuntime": "onnxruntime", "ONNX_QNN": "onnxruntime", "OPENVINO": "openvino"}
 
 
+@outside_autocast
 def report(
     float_model: nn.Module,
     model: nn.Module,

@@ -24,7 +24,8 @@ def read_labels(source: str, folder: Path, files: list[Path]) -> list[int]:
         parts = _parts(name)
         by_name[parts[-1]].append((parts, label))
     paths = [_parts(str(file.absolute())) for file in files]
-    namesakes, taken, labels = Counter(own[-1] for own in paths), {}, []
+    namesakes, labels = Counter(own[-1] for own in paths), []
+    taken: dict[object, Path] = {}
     for file, own in zip(files, paths, strict=True):
         rows = by_name[own[-1]]
         # The folders in the file matter only between images of one name.

@@ -46,7 +46,10 @@ class _Hook:
                 "This state was saved from a graph that kept the first answer to something that can change: %s. The "
                 "model now runs that graph, and gives the outputs that it gave then. Make an optimizer after loading. "
                 "To have the answer change, quantize the float model again.",
-                "; ".join(f"{repr(each.name) if each.name else 'the model'}, as {each.reason}" for each in _ambient_forwards(model)),
+                "; ".join(
+                    f"{repr(each.name) if each.name else 'the model'}, as {each.reason}"
+                    for each in _ambient_forwards(model)
+                ),
             )
             self._trace(model)
             model.register_buffer(_MARK, torch.ones(1, dtype=torch.uint8, device=device_of(model)))

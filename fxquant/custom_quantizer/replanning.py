@@ -132,8 +132,8 @@ def _revised(plan: Plan, path: str, untouched: Collection[str], part: Plan) -> P
         later = (row for row, is_stale in zip(rows[first:], stale[first:], strict=True) if not is_stale)
         return *rows[:first], *(row for row in new if row not in rows[:first]), *later
 
-    columns = {name: spliced(getattr(plan, name), getattr(part, name)) for name in ("ops", "tensors", "untraced")}
-    return replace(plan, **columns)
+    ops, tensors = spliced(plan.ops, part.ops), spliced(plan.tensors, part.tensors)
+    return replace(plan, ops=ops, tensors=tensors, untraced=spliced(plan.untraced, part.untraced))
 
 
 def switch_of(root: nn.Module) -> Switch:

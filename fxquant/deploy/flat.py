@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -73,11 +73,11 @@ def plain_modes() -> Iterator[None]:
         yield
 
 
-def _slot(model: nn.Module, path: str) -> dict[str, object]:
+def _slot(model: nn.Module, path: str) -> dict[str, Any]:
     """Return the dict in which a module keeps the buffer, parameter or attribute at ``path``."""
     parent, _, name = path.rpartition(".")
     module = model.get_submodule(parent)
-    return next((each for each in (module._buffers, module._parameters) if name in each), vars(module))  # type: ignore[return-value]
+    return next((each for each in (module._buffers, module._parameters) if name in each), vars(module))
 
 
 @contextmanager

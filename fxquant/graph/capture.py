@@ -109,8 +109,9 @@ class Explorer:
         return Region(path, module, graph, reads=tracer.reads, concrete_args=concrete_args), tracer.reads
 
     def trace_otherwise(self, model: nn.Module, trace: Callable[[nn.Module], fx.Graph]) -> Region | None:
-        graph = self._attempt(model, lambda: trace(model))
-        return graph and Region("", model, graph, reads=Reads.of_all(model), fixed="a custom tracer made the graph")
+        if (graph := self._attempt(model, lambda: trace(model))) is None:
+            return None
+        return Region("", model, graph, reads=Reads.of_all(model), fixed="a custom tracer made the graph")
 
     def _attempt(self, module: nn.Module, trace: Callable[[], fx.Graph]) -> fx.Graph | None:
         if module in self.found.obstacles:

@@ -63,9 +63,9 @@ def _value(holder: Any, trailing: int | None) -> Tensor | None:
     if factor is not None:
         factor = factor.reshape(-1, *[1] * (trailing or 0))
     if is_layer or (gain := _lasting_gain(holder)) is None:
-        return factor  # type: ignore[no-any-return]
+        return factor
     gain = gain.flatten() if trailing == 0 else gain
-    return gain if factor is None else factor * gain  # type: ignore[no-any-return]
+    return gain if factor is None else factor * gain
 
 
 def _lasting_gain(quantizer: FakeQuantize) -> Tensor | None:

@@ -48,7 +48,7 @@ def isolated(tracer: fx.Tracer, trace: Callable[[], _T], cancel: Callable[[], No
         raise
     if "error" in outcome:
         raise outcome.pop("error")
-    return outcome["result"]  # type: ignore[no-any-return]
+    return outcome["result"]
 
 
 def _only_in_this_thread(tracer: fx.Tracer, trace: Callable[[], _T]) -> _T:

@@ -192,7 +192,7 @@ class LiveRegion:
 
     @property
     def region(self) -> Region:
-        return Region(self.path, self.root, self.program.graph)
+        return Region(self.path, self.root, self.program.graph, bypassed=set(self.watchable))
 
     def refresh(self) -> None:
         """Plan the region again if the model has changed."""

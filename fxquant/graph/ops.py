@@ -155,7 +155,8 @@ def module_op(module: nn.Module) -> Op | None:
     """What a module is. A subclass counts only if it leaves the computation alone."""
     cls = getattr(type(module), "float_class", type(module))
     base = next((each for each in cls.__mro__ if each in _TABLE), None)
-    if base is None or "forward" in vars(module) or getattr(module, "return_indices", False):
+    is_replaced = "forward" in vars(module) or "_own_forward" in vars(module)
+    if base is None or is_replaced or getattr(module, "return_indices", False):
         return None
     if any(getattr(cls, name, None) is not getattr(base, name, None) for name in ("forward", "_conv_forward")):
         return None

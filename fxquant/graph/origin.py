@@ -39,14 +39,14 @@ def origin_of(node: fx.Node) -> Origin | None:
 def arguments_of(node: fx.Node) -> list[object]:
     """Return the arguments of a node, with nested ones spread out."""
     found: list[object] = []
-    fx.node.map_aggregate((node.args, node.kwargs), found.append)  # type: ignore[arg-type]
+    fx.node.map_aggregate((node.args, node.kwargs), found.append)
     return found
 
 
 def set_arguments(node: fx.Node, changes: Mapping[int, object]) -> None:
     """Replace some arguments of a node, given by their index in ``arguments_of``."""
     indices = itertools.count()
-    node.args, node.kwargs = fx.node.map_aggregate(  # type: ignore[assignment]
+    node.args, node.kwargs = fx.node.map_aggregate(
         (node.args, node.kwargs),
         lambda each: changes.get(next(indices), each),  # type: ignore[arg-type,return-value]
     )

@@ -23,4 +23,5 @@ def is_primitive(module: nn.Module) -> bool:
     if module_op(module) or isinstance(module, torch.jit.ScriptModule | parametrize.ParametrizationList):
         return True
     inner = set(module._modules) - {"parametrizations"}
-    return defined_by_torch(module) and not (inner or isinstance(module, CONTAINERS) or "forward" in vars(module))
+    is_replaced = "forward" in vars(module) or "_own_forward" in vars(module)
+    return defined_by_torch(module) and not (inner or isinstance(module, CONTAINERS) or is_replaced)

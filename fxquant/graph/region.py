@@ -1,7 +1,7 @@
 """A traced forward: its graph, the module that the graph's targets are relative to, and what its nodes are."""
 
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +30,7 @@ class Region:
     reads: Reads = field(default_factory=Reads)
     concrete_args: Mapping[str, Any] = field(default_factory=dict)
     fixed: str | None = None  # Why tracing the module again would not give this graph.
+    bypassed: Container[nn.Module] = ()  # The modules whose hooks the graph was made without.
 
     def fetch(self, node: fx.Node) -> Any:
         """The module that a node calls, or the attribute that it reads."""
@@ -48,7 +49,7 @@ class Region:
             module = self.fetch(node)
             op = module_op(module)
             # A hook can do anything to a result. A layer still has weights to quantize.
-            return None if has_hooks(module) and "weight" not in dir(module) else op
+            return None if has_hooks(module) and "weight" not in dir(module) and module not in self.bypassed else op
         if node.op == "call_method":
             return function_op(getattr(Tensor, str(node.target), None), node.args, node.kwargs)
         return function_op(node.target, node.args, node.kwargs) if node.op == "call_function" else None

@@ -19,7 +19,7 @@ class _GraphClass(type):
     programs: tuple[Program, ...]
 
 
-def _graph_class(name: str, programs: tuple[Program, ...]) -> type:
+def _graph_class(name: str, programs: tuple[Program, ...]) -> _GraphClass:
     """A second program is the one for training."""
 
     def by_mode(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -43,7 +43,7 @@ def replace_graph_modules(model: nn.Module) -> None:
                 graphs.pop()
             for name in GRAPH_STATE:
                 state.pop(name, None)
-            module.__class__ = _graph_class(type(module).__name__, tuple(map(Program, graphs)))
+            module.__class__ = _graph_class(type(module).__name__, tuple(map(Program, graphs)))  # type: ignore[assignment]
 
 
 def _merge_modes(evaluation: fx.Graph, training: fx.Graph) -> bool:

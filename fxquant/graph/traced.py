@@ -29,7 +29,7 @@ class Part(nn.Module):
         return Part.run_method(self, "forward", *args, **kwargs)
 
     def run_method(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        link = self.__dict__.get("_link")  # A slice of a Sequential has its class, but no link.
+        link = self.__dict__.get("_link")
         if link is None or not link.serves(self):
             return getattr(super(), method)(*args, **kwargs)
         return link.call(self, method, args, kwargs)
@@ -89,15 +89,10 @@ class TracedModule(TracedForward, fx.GraphModule):
     """
 
     __deepcopy__ = __copy__ = None  # type: ignore[assignment]
-    _replicate_for_data_parallel = nn.Module._replicate_for_data_parallel  # type: ignore[assignment]
+    _replicate_for_data_parallel = nn.Module._replicate_for_data_parallel
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "TracedModule":
         return object.__new__(cls)
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """Code that calls ``type(model)(...)``, as slicing a Sequential does, gets a module of the user's class."""
-        self.__class__ = user_class(self)  # type: ignore[assignment]
-        self.__init__(*args, **kwargs)  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in user_class(self).__getstate__(self).items() if name != "_graph"}
@@ -114,7 +109,7 @@ class TracedModule(TracedForward, fx.GraphModule):
         return graph
 
     @property
-    def _code(self) -> str:  # type: ignore[override]
+    def _code(self) -> str:
         return self.graph.python_code("self").src
 
     def recompile(self) -> Any:
@@ -151,7 +146,7 @@ class TracedSequential(TracedModule):
 
     def insert(self, index: int, module: nn.Module) -> nn.Module:
         with _without_inserted(self):
-            return super().insert(index, module)  # type: ignore[misc,no-any-return]
+            return super().insert(index, module)  # type: ignore[misc]
 
 
 @contextmanager

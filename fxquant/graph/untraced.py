@@ -305,8 +305,6 @@ class PythonForward(nn.Module):
     def call_method(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         state = vars(self)
         forward = state.get(f"_own_{method}") or functools.partial(getattr(self.float_class, method), self)
-        if "_sites_path" not in state:  # A slice of a Sequential has its class, but not its quantizers.
-            return forward(*args, **kwargs)
         return _uncompiled(_invoke_method)(self, method, forward, *args, **kwargs)
 
 

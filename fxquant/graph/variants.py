@@ -247,9 +247,9 @@ class _Transplant:
         module, kwargs = self.base.called(source), dict(source.kwargs)
         if kwargs.get("on_grid") and operands.get(_plain(source.args[0]).name) not in self.rounded:
             return self._rounded_again(source, operands[_plain(source.args[0]).name])
-        args, kwargs = fx.map_arg((source.args, kwargs), lambda each: self._copy(each, operands))  # type: ignore[assignment]
+        args, kwargs = fx.map_arg((source.args, kwargs), lambda each: self._copy(each, operands))
         if (key := (source, str((args, kwargs)))) not in self.copies:
-            copy = self.copies[key] = self.graph.create_node(source.op, source.target, args, kwargs)  # type: ignore[arg-type]
+            copy = self.copies[key] = self.graph.create_node(source.op, source.target, args, kwargs)
             self.factors[copy] = self.base_factors.get(source)
             if isinstance(module, FakeQuantize):
                 self.rounded.add(copy)
@@ -292,7 +292,7 @@ class _Transplant:
         readers = self.base.readers(twin := self.twins[node])
         reader = self.base.called(readers[0]) if len(readers) == 1 else None
         if is_inserted(reader) and isinstance(reader, FakeQuantize | RangeObserver):
-            return self._copy(readers[0], {twin.name: node})  # type: ignore[no-any-return]
+            return self._copy(readers[0], {twin.name: node})
         return node
 
 

@@ -101,7 +101,7 @@ class QuantizedLayer(QuantizedWeights):
         """
         if not planned:
             if (link := self.__dict__.get("_link")) is not None and link.serves(self):
-                return link.call(self, "forward", (input,) if output_size is None else (input, output_size), {})  # type: ignore[no-any-return]
+                return link.call(self, "forward", (input,) if output_size is None else (input, output_size), {})
             if self.sites is not None:
                 return self.sites.call_layer(self, input, output_size)
         quantizer = self.weight_fake_quant
@@ -159,6 +159,7 @@ class QuantizedLayer(QuantizedWeights):
         weight, bias = self.rescaled(self.weight, source), 0 if self.bias is None else self.bias
         rounded = folded.weight / self.by_output_channel(divisor, weight)
         weight = torch.where(self.by_output_channel(dead, weight), weight, rounded.to(weight.dtype))
+        assert folded.bias is not None
         bias = bias + ((folded.bias - (bias * factor + offset)) / divisor).masked_fill(dead, 0)
         return self.compute(x, weight, bias.to(weight.dtype), output_size)
 

@@ -17,6 +17,7 @@ class MaskedWeight(NamedTuple):
 @torch.no_grad()
 def masked_weight(layer: nn.Module, weight: Tensor) -> MaskedWeight | None:
     """Return the parts of ``weight``, if ``torch.nn.utils.prune`` or a parametrization makes it by a fixed mask."""
+    mask: Tensor | None
     if parametrize.is_parametrized(layer, "weight"):
         steps = layer.get_submodule("parametrizations.weight")
         # In train mode, a parametrization may draw random numbers or update its state when it is called.

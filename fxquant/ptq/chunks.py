@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fxquant.ptq.calibration import Forward
 from fxquant.ptq.model_state import RandomState, State, installed
+from fxquant.utils.autocast import Autocast, autocasting
 from fxquant.utils.batches import run_arguments
 from fxquant.utils.metrics import OutputErrors
 from fxquant.utils.snapshots import size_of, snapshot
@@ -33,6 +34,7 @@ class Chunk:
     state: State = field(default_factory=dict)
     generators: RandomState | None = None
     rows: int = 0
+    autocast: Autocast = ()
 
     def __call__(self, model: nn.Module) -> Any:
         """Return the outputs of ``model``. The call changes neither the model nor this chunk."""
@@ -44,7 +46,10 @@ class Chunk:
 
     def run(self, model: nn.Module) -> Any:
         """Return the outputs on a copy of the data. If ``forward`` gives a loss at most, return the model's own."""
-        data = snapshot(self.data)
+        with autocasting(self.autocast):
+            return self._run(model, snapshot(self.data))
+
+    def _run(self, model: nn.Module, data: Any) -> Any:
         if self.forward is None:
             return run_arguments(model, *data)
         outputs: list[object] = []

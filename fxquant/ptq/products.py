@@ -40,6 +40,8 @@ class Product:
             args[self.op.operands[1]] = operands.weight
             if self.own_bias:
                 args[2] = operands.bias
+        if len({each.dtype for each in args if isinstance(each, Tensor)}) > 1:  # Autocast may be off by now.
+            args = [each.float() if isinstance(each, Tensor) else each for each in args]
         return _call(self.function, args, self.kwargs)
 
     def option(self, name: str, default: Any) -> Any:

@@ -25,6 +25,7 @@ from fxquant.ptq.sample import Sample
 from fxquant.ptq.streams import Stream, find_streams
 from fxquant.ptq.table_ranges import update_table_ranges
 from fxquant.ptq.validation import Candidates, apply_if_better
+from fxquant.utils.autocast import outside_autocast
 from fxquant.utils.modules import evaluating, unwrap
 
 Influences = dict[FakeQuantize, Influence]
@@ -36,6 +37,7 @@ _OWN_SAVING = 0.1  # The share of its tensors' error that a gain must take off.
 _WORTH_A_MUL, _WORTH_A_DETOUR = 0.001, 0.02
 
 
+@outside_autocast
 def search_ranges(
     model: nn.Module,
     batches: Iterable[Any] | Sample,

@@ -81,7 +81,7 @@ class Ranks:
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             logger.warning("This rank's batches set the ranges, but cannot be sent to the others: %s", error)
             packed = pickle.dumps([])
-        shares = [[_unpack(*each, model, forward) for each in pickle.loads(share)] for share in self.gather(packed)]
+        shares = [[_unpack(model, forward, *each) for each in pickle.loads(share)] for share in self.gather(packed)]
         pooled = [chunk for turn in zip_longest(*shares) for chunk in turn if chunk is not None]
         return replace(sample, chunks=pooled[:MOST_CHUNKS] or sample.chunks)
 
@@ -98,7 +98,7 @@ def _pack(chunk: Chunk) -> tuple[Chunk, list[bool]]:
     return replace(chunk, data=data, state=state, forward=None), on_cpu
 
 
-def _unpack(chunk: Chunk, on_cpu: list[bool], model: nn.Module, forward: Forward | None) -> Chunk:
+def _unpack(model: nn.Module, forward: Forward | None, chunk: Chunk, on_cpu: list[bool]) -> Chunk:
     stays, device = iter(on_cpu), device_of(model)
     data, state = map_tensors(lambda x: x if next(stays) else x.to(device), (chunk.data, chunk.state))
     return replace(chunk, data=data, state=state, forward=forward)

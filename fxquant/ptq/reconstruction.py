@@ -22,6 +22,7 @@ from fxquant.ptq.projection import back_propagate
 from fxquant.ptq.recipe import Recipe
 from fxquant.ptq.rounding import can_interleave, fit_layers, survey
 from fxquant.ptq.sample import Chunk, Sample
+from fxquant.utils.autocast import Autocast, autocasting, current_autocast
 from fxquant.utils.modules import evaluating
 from fxquant.utils.progress import with_progress
 from fxquant.utils.trees import float_tensors
@@ -127,12 +128,12 @@ def _importance(model: nn.Module, sample: Sample, recipe: Recipe) -> dict[tuple[
 def _by_blocks(model: nn.Module, recipe: Recipe, step: Callable[..., Any]) -> Iterator[list[Block]]:
     """Have ``step(block, run, inputs)`` run each block of the model's graphs."""
 
-    def run(module: nn.Module, block: Block, *inputs: Any) -> Any:
-        with paused():
+    def run(module: nn.Module, block: Block, autocast: Autocast, *inputs: Any) -> Any:
+        with paused(), autocasting(autocast):
             return block.run(module, *inputs)
 
     def each_block(module: nn.Module, block: Block, inputs: tuple[Any, ...]) -> Any:
-        return step(block, partial(run, module, block), inputs)
+        return step(block, partial(run, module, block, current_autocast()), inputs)
 
     with ExitStack() as stack:
         found: list[Block] = []

@@ -17,6 +17,7 @@ from fxquant.ptq.probes import intercepting_activations, require_quantizing
 from fxquant.ptq.products import Product, watchable
 from fxquant.ptq.sample import Chunk, Sample
 from fxquant.ptq.validation import apply_if_better
+from fxquant.utils.autocast import outside_autocast
 from fxquant.utils.metrics import OutputErrors
 from fxquant.utils.modules import copy_model, evaluating, unwrap
 from fxquant.utils.progress import with_progress
@@ -27,6 +28,7 @@ _MEMORY = 1_500 << 20  # For the activations of all passes together.
 _SAME_DB = 70  # The passes differ only where a kernel is not deterministic.
 
 
+@outside_autocast
 def round_weights(
     model: nn.Module, batches: Iterable[Any] | Sample, forward: Forward | None = None, *, progress: bool = True
 ) -> bool:
@@ -38,6 +40,7 @@ def round_weights(
     return apply_if_better(model, batches, forward, lambda x: [("weights", partial(fit_weights, model, x, progress))])
 
 
+@outside_autocast
 def correct_bias(
     model: nn.Module, batches: Iterable[Any] | Sample, forward: Forward | None = None, *, progress: bool = True
 ) -> bool:
@@ -76,7 +79,8 @@ def can_interleave(model: nn.Module, chunks: list[Chunk]) -> bool:
     They do not if the model keeps a tensor on ``self``, writes a cache, draws random numbers or holds a lock.
     """
     pair = [chunks[0], next((each for each in chunks if each.bytes != chunks[0].bytes), chunks[-1])]
-    errors, outputs = OutputErrors(), {}
+    errors = OutputErrors()
+    outputs: dict[tuple[int, bool], object] = {}
 
     def run(index: int, pausing: bool) -> None:
         turns = itertools.count()

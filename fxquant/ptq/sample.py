@@ -14,6 +14,7 @@ from fxquant.ptq.calibration import Forward, as_batches
 from fxquant.ptq.chunks import Chunk, has_independent_rows
 from fxquant.ptq.model_state import RandomState, StateTracker
 from fxquant.ptq.probes import in_float
+from fxquant.utils.autocast import needed_autocast
 from fxquant.utils.batches import arguments, to_device
 from fxquant.utils.modules import evaluating, unwrap
 from fxquant.utils.snapshots import size_of, snapshot
@@ -116,7 +117,7 @@ class Recorder:
 
     def _chunk(self, batch: Any) -> Chunk:
         data = batch if self.forward else to_device(arguments(self.model.forward, batch), None)
-        return Chunk(snapshot(data), self.forward)
+        return Chunk(snapshot(data), self.forward, autocast=needed_autocast(self.model, data))
 
     def _add(self, chunk: Chunk) -> None:
         count = max(1, min(_CHUNK_ROWS, chunk.length * _CHUNK_BYTES // max(1, size_of(chunk.data))))

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import types
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -9,6 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
+
+from fxquant.utils.closures import rebound
 
 _M = TypeVar("_M", bound=nn.Module)
 CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -65,32 +68,43 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def copy_model(model: _M, share_parameters: bool = False) -> _M:
-    """A deep copy that does not fail on what users keep on their modules.
+    """Return a deep copy, whatever users keep on their modules.
 
-    Computed tensors are detached. Hooks, and attributes that cannot be copied (locks, files), are shared.
+    Computed tensors are detached, and attributes that cannot be copied (locks, files) are shared. Hooks and functions
+    in attributes refer to the copy where they referred to the model, and share all else.
     """
     modules = list(model.modules())
-    known = {id(module) for module in modules}
+    values = [value for module in modules for value in plain_attributes(module).values()]
+    hooks = [hook for module in modules for kind in CALL_HOOKS for hook in getattr(module, kind).values()]
+    shared = {id(hook) for hook in hooks} - {id(each) for each in (*modules, *values)}
     memo: dict[int, Any] = {id(p): p for p in model.parameters()} if share_parameters else {}
-    for module in modules:
-        for kind in CALL_HOOKS:
-            hooks = getattr(module, kind).values()
-            memo |= {id(hook): hook for hook in hooks if id(getattr(hook, "__self__", None)) not in known}
-        for value in (*plain_attributes(module).values(), *module._buffers.values()):
-            held = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
-            memo |= {id(each): each.detach().clone() for each in held if isinstance(each, Tensor) and not each.is_leaf}
+    memo |= {id(hook): hook for hook in hooks if id(hook) in shared}
+    for value in (*values, *(buffer for module in modules for buffer in module._buffers.values())):
+        held = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+        memo |= {id(each): each.detach().clone() for each in held if isinstance(each, Tensor) and not each.is_leaf}
     with torch.inference_mode(False):
         try:
-            return copy.deepcopy(model, dict(memo))
+            result = copy.deepcopy(model, copies := dict(memo))
         except Exception:
             stand_ins = {id(module): module for module in modules}
-            for module in modules:
-                for value in plain_attributes(module).values():
-                    try:
-                        copy.deepcopy(value, memo | stand_ins)
-                    except Exception:
-                        memo[id(value)] = value
-            return copy.deepcopy(model, memo)
+            for value in values:
+                try:
+                    copy.deepcopy(value, memo | stand_ins)
+                except Exception:
+                    memo[id(value)] = value
+            result = copy.deepcopy(model, copies := memo)
+    for key in shared:
+        del copies[key]
+    modes = {path: module.training for path, module in model.named_modules()}
+    for path, module in result.named_modules():
+        module.training = modes.get(path, module.training)  # The __deepcopy__ of some classes forgets it.
+        for holder in (vars(module), *(getattr(module, kind) for kind in CALL_HOOKS)):
+            holder.update({key: rebound(each, copies) for key, each in holder.items() if _is_function(each)})
+    return result
+
+
+def _is_function(value: object) -> bool:
+    return isinstance(value, types.FunctionType | types.MethodType | functools.partial)
 
 
 def is_inserted(module: nn.Module | None) -> bool:
@@ -124,7 +138,7 @@ def extend(module: nn.Module, mixin: type[_M], methods: tuple[str, ...] = ()) ->
     The module keeps its attributes, methods and hooks, still passes ``isinstance`` for its class, and pickles.
     Calls of ``methods`` go through the mixin's ``run_method``.
     """
-    _change_class(module, lambda base: _extended_class(mixin, base, methods))
+    _change_class(module, lambda base: _extended_class(mixin, base, methods))  # type: ignore[arg-type]
     return module  # type: ignore[return-value]
 
 
@@ -134,7 +148,7 @@ def retract(module: nn.Module) -> None:
 
 
 def _change_class(module: nn.Module, change: Callable[[type], type]) -> None:
-    cls = type(module)
+    cls: Any = type(module)
     if parametrize.is_parametrized(module):  # remove_parametrizations expects its own class to be the outermost.
         module.__class__ = type(cls)(cls.__name__, (change(cls.__bases__[0]),), dict(vars(cls)))
     else:
@@ -157,11 +171,16 @@ def _extended_class(mixin: Any, base: Any, methods: tuple[str, ...]) -> type:
 
         return call
 
+    def construct(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+        """Code that calls ``type(module)(...)``, as slicing a Sequential does, gets a module of the user's class."""
+        self.__class__ = original
+        self.__init__(*args, **kwargs)  # type: ignore[misc]
+
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _blank, (original, extensions), self.__getstate__()
 
     members = {"forward": forward, "__reduce_ex__": reduce, "float_class": original, "_extensions": extensions}
-    members |= {name: method(name) for name in methods}
+    members |= {"__init__": functools.wraps(original.__init__)(construct)} | {name: method(name) for name in methods}
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
     bases = (base,) if issubclass(base, mixin) else (mixin, base)
     return type(base)(base.__name__, bases, members | names)

@@ -19,9 +19,8 @@ class Standalone(nn.Module):
 
     def __init__(self, part: nn.Module, roots: list[nn.Module]) -> None:
         super().__init__()
-        for index, root in enumerate(roots):
-            self.add_module(f"whole_{index}" if index else "whole", root)
-        self.part = part
+        self._modules.update({f"whole_{index}" if index else "whole": root for index, root in enumerate(roots)})
+        self._modules["part"] = part
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.part(*args, **kwargs)

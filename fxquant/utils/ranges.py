@@ -59,7 +59,7 @@ def gather(value: object) -> list[Any]:
     """Return the ``value`` of every rank, in their order. Without a process group there is one."""
     if not is_distributed():
         return [value]
-    everyone = [None] * dist.get_world_size()
+    everyone: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(everyone, value)
     return everyone
 
@@ -79,7 +79,7 @@ def synchronize(model: nn.Module, only: set[str] | None = None) -> None:
         observer = module.activation_post_process if isinstance(module, FakeQuantize) else module
         wanted = getattr(module, "observing", False) if chosen is None else module in chosen
         if wanted and isinstance(observer, Observer):
-            flags = {"rejected": observer.rejected, "mask_seen": getattr(module, "mask_seen", None)}
+            flags: dict[str, Any] = {"rejected": observer.rejected, "mask_seen": getattr(module, "mask_seen", None)}
             flags = {key: value for key, value in flags.items() if value is not None and value.item()}
             if flags or observer.count.item():
                 mine[name] = {key: value.cpu() for key, value in (observer.state_dict() | flags).items()}
@@ -88,6 +88,7 @@ def synchronize(model: nn.Module, only: set[str] | None = None) -> None:
         module = model.get_submodule(name)
         parts = [rank[name] for rank in everyone if name in rank]
         observer = module.activation_post_process if isinstance(module, FakeQuantize) else module
+        assert isinstance(observer, Observer)
         # What one rank has met holds for all, so that all raise, or all leave a tensor in float.
         for holder, flag in ((observer, "rejected"), (module, "mask_seen")):
             if any(flag in part for part in parts):

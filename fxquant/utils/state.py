@@ -58,7 +58,7 @@ def _switch(model: nn.Module, switch: Switch) -> None:
     if not found and not any(isinstance(module, SwitchKeeper) for module in model.modules()):
         raise ConfigError("The model has no quantizers. Pass the model that prepare_by_platform returned.")
     for text in {switch.observe, switch.quantize} - {None, "", _WEIGHTS, _ACTIVATIONS, "fake_quant"}:
-        if not any(text in name for name in found):  # type: ignore[operator]
+        if not any(text in name for name in found):
             raise ConfigError(f"{text!r} is in no quantizer's name. Use {_ACTIVATIONS!r} or {_WEIGHTS!r}.")
     if switch.quantize is not None and _is_calibrating(model):
         synchronize(model)  # Calibration by hand ends here.

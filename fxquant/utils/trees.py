@@ -55,8 +55,10 @@ def holds(value: object, kinds: type | tuple[type, ...]) -> bool:
             return True
         if id(each) not in seen and not isinstance(each, type | types.ModuleType | nn.Module | types.FrameType):
             seen.add(id(each))
-            is_function = isinstance(each, types.FunctionType)  # Its globals are not its own.
-            pending += [each.__closure__, each.__defaults__] if is_function else gc.get_referents(each)
+            if isinstance(each, types.FunctionType):  # Its globals are not its own.
+                pending += [each.__closure__, each.__defaults__]
+            else:
+                pending += gc.get_referents(each)
     return False
 
 

@@ -18,7 +18,7 @@ from tests.ptq.models import Transformer
 MODELS = {
     "residual": (Residual, 16),
     "unet": (UNet, 16),
-    "transformer": (Transformer, 16),
+    "transformer": (lambda: Transformer(outliers=1), 16),
     "mobilenet_v3": (lambda: torchvision.models.mobilenet_v3_small(dropout=0.0), 64),
     "vit": (lambda: timm.create_model("test_vit"), 160),
     "convnext": (lambda: timm.create_model("test_convnext"), 64),

@@ -11,7 +11,19 @@ from torch import fx, nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
 import fxquant
-from tests.helpers import Residual, assert_deploys, assert_equals_float, calibrated, cbr, images, lively, snr, train
+from tests.helpers import (
+    Residual,
+    assert_deploys,
+    assert_equals_float,
+    calibrated,
+    cbr,
+    export,
+    images,
+    lively,
+    run,
+    snr,
+    train,
+)
 
 GAIN = 1.0
 
@@ -89,7 +101,7 @@ def test_a_new_head_is_quantized_trained_saved_and_exported(tmp_path):
     prepared, x = calibrated(build(10), batch=images(8, 32)), images(8, 32)
     scale = prepared.x_post_act_fake_quantizer.scale.clone()
     prepared.reset_classifier(3)
-    assert "fc.weight_fake_quant.scale" in dict(prepared.named_parameters())
+    assert "fc.weight_fake_quant.scale" in prepared.state_dict()
     assert torch.equal(prepared.x_post_act_fake_quantizer.scale, scale)
     before = prepared.fc.weight.clone()
     assert train(prepared, x, steps=2, rate=1e-4)(x).shape == (8, 3) and not torch.equal(prepared.fc.weight, before)
@@ -98,7 +110,7 @@ def test_a_new_head_is_quantized_trained_saved_and_exported(tmp_path):
     ]
     fxquant.save(prepared, tmp_path / "q.safetensors")
     assert torch.equal(fxquant.load(build(3), tmp_path / "q.safetensors").eval()(x), prepared(x))
-    assert_deploys(prepared, tmp_path, x)
+    assert snr(prepared(x), run(export(prepared, tmp_path, x).onnx, x)) > 40
 
 
 def test_a_new_head_after_equalization_gets_float_units():
@@ -193,6 +205,39 @@ def test_a_graph_that_cannot_be_made_again_refuses_changes():
     prepared.temperature = 2.0
     with pytest.raises(fxquant.FxquantError, match=r"'temperature' has changed.*extra pass"):
         prepared(images())
+
+
+class Closures(nn.Module):
+    """Each of its functions refers to the model, which a plain deep copy would go on sharing."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.head, self.features = cbr(3, 8), nn.Conv2d(16, 4, 1), {}
+        self.body[0].register_forward_hook(lambda module, inputs, y: self.features.update(raw=y))
+        self.finish = lambda x, head=self.head: head(x)
+
+    def forward(self, x):
+        return self.finish(torch.cat([self.body(x), self.features["raw"]], 1))
+
+
+def test_closures_over_the_model_follow_it_into_the_prepared_one(tmp_path):
+    model, x = lively(Closures()), images(16)
+    prepared = calibrated(model, batch=x)
+    assert not model.features and 20 < snr(model(x), prepared(x)) < 70
+    before = model.head.weight.clone()
+    train(prepared, x, steps=1)
+    assert model.head.weight.grad is None and not torch.equal(prepared.head.weight, before)
+    assert_deploys(prepared, tmp_path, x)
+
+
+@pytest.mark.parametrize("index", [0, 1, 2])
+def test_a_forward_that_was_replaced_before_preparing_is_kept(index, tmp_path):
+    model, x = lively(Tunable()), images(16)
+    step = model.block[index]
+    step.forward = lambda x: 2 * type(step).forward(step, x.clone()) - 1
+    prepared = calibrated(model, batch=x)
+    assert 20 < snr(model(x), prepared(x)) < 70
+    assert_deploys(prepared, tmp_path, x)
 
 
 def test_a_float_graph_module_is_prepared():

@@ -1,5 +1,7 @@
 """A prepared model has its class's methods, and each of its parts can be called, quantized as it is in the whole."""
 
+import copy
+
 import pytest
 import timm
 import torch
@@ -115,6 +117,11 @@ def test_a_part_cannot_be_saved_without_the_whole(tmp_path):
         fxquant.save(calibrated(Autoencoder()).encoder, tmp_path / "part.safetensors")
 
 
+def unquantized(prepared):
+    fxquant.disable_all(plain := copy.deepcopy(prepared))
+    return plain
+
+
 def test_lightning_fits_a_prepared_module():
     import pytorch_lightning as pl
 
@@ -133,9 +140,10 @@ def test_lightning_fits_a_prepared_module():
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.02)
 
-    losses, x = [], images()
-    prepared = calibrated(Task())
+    losses, x, task = [], images(), Task()
+    torch.optim.swa_utils.update_bn([x], task)
+    prepared = calibrated(task, batch=x)
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     loader = torch.utils.data.DataLoader([x] * 5, batch_size=None)
     pl.Trainer(max_epochs=1, accelerator="cpu", enable_model_summary=False, **quiet).fit(prepared.train(), loader)
-    assert losses[-1] < losses[0] and prepared.x_post_act_fake_quantizer.scale.grad is not None
+    assert losses[-1] < losses[0] and 20 < snr(unquantized(prepared)(x), prepared(x)) < 70

@@ -12,7 +12,7 @@ import fxquant
 from fxquant.errors import CalibrationError
 from fxquant.ptq.sample import Sample
 from tests.helpers import calibrated, images, snr
-from tests.ptq.models import smooth
+from tests.ptq.models import Mobile, smooth
 
 
 def quantized(model, batches, **options):
@@ -149,3 +149,27 @@ def test_what_could_be_a_target_or_an_input_is_refused_and_the_remedies_work():
     by_name = quantized(model, [{"x": x, "prior": prior} for x, prior in pairs])
     assert_same_model(quantized(model, pairs, forward=lambda each, pair: each(*pair)), by_name)
     assert snr(model(*pairs[0]), by_name(*pairs[0])) > 30
+
+
+def in_autocast(model, batch):
+    with torch.autocast("cpu"):
+        return model(batch)
+
+
+def test_the_callers_autocast_does_not_change_the_result():
+    model, data, x = Mobile(), smooth(64).split(16), smooth(8)
+    expected = fxquant.quantize(model, data, progress=False)
+    with torch.autocast("cpu"):
+        quantized = fxquant.quantize(model, data, progress=False)
+        assert torch.is_autocast_enabled("cpu")
+    assert torch.equal(quantized(x), expected(x))
+
+
+@pytest.mark.parametrize("forward", [None, in_autocast])
+def test_a_model_that_needs_autocast_gets_it(forward):
+    model, data, x = Mobile(), smooth(64).bfloat16().split(16), smooth(32)
+    plain = fxquant.calibrate(fxquant.prepare_by_platform(model, "tensorrt"), [each.float() for each in data])
+    with torch.autocast("cpu", enabled=forward is None):
+        quantized = fxquant.quantize(model, data, forward=forward, progress=False)
+        fitted = fxquant.ptq_reconstruction(plain, data, {"max_count": 5}, forward=forward, progress=False)
+    assert min(snr(model(x), each(x)) for each in (quantized, fitted)) > snr(model(x), plain(x)) - 1

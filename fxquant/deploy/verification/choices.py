@@ -76,7 +76,7 @@ def _doubt(node: ir.Node, tensors: Mapping[str, Tensor], error: float) -> float:
     error *= max(each.nan_to_num(0, 0, 0).abs().max().item() for each in floats if each.numel())
     if node.op_type in _RANKING:
         axis = node.attributes.get_int("axis", -1 if node.op_type == "TopK" else 0)
-        largest = node.op_type != "ArgMin" and node.attributes.get_int("largest", 1)
+        largest = node.op_type != "ArgMin" and node.attributes.get_int("largest", 1) != 0
         best = x.movedim(axis, -1).sort(descending=bool(largest)).values[..., : int(others[0]) + 1 if others else 2]
         return float((~(best.diff().abs() > error)).any())
     if node.op_type in _COMPARING:

@@ -76,7 +76,7 @@ def _may_saturate(node: ir.Node) -> bool:
             return False
         rows = np.moveaxis(codes, 1, -1).reshape(len(codes), -1)
     else:
-        rows = codes if codes.ndim < 2 or node.attributes.get_int("transB", 0) else codes.swapaxes(-1, -2)
+        rows = codes if codes.ndim < 2 or node.attributes.get_int("transB") else codes.swapaxes(-1, -2)
     sums = np.add(rows[..., :-1:2], rows[..., 1::2], dtype=np.int16)
     return bool(np.abs(sums).max(initial=0) > 128)
 

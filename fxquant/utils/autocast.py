@@ -1,0 +1,52 @@
+"""Keeps fitting and measuring out of the caller's autocast, whose rounding can be coarser than the errors at stake."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import ParamSpec, TypeVar
+
+import torch
+from torch import nn
+
+from fxquant.utils.trees import float_tensors
+
+Autocast = tuple[tuple[str, torch.dtype], ...]  # The types of device for which autocast is on, each with its dtype.
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+_suspended: ContextVar[Autocast] = ContextVar("suspended", default=())
+
+
+def current_autocast() -> Autocast:
+    devices = filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu"))
+    return tuple((device, torch.get_autocast_dtype(device)) for device in devices)
+
+
+@contextmanager
+def autocasting(state: Autocast, enabled: bool = True) -> Iterator[None]:
+    """Switch autocast for the devices of ``state``. It has no cache, which would keep weights that fitting changes."""
+    with ExitStack() as stack:
+        for device, dtype in state:
+            stack.enter_context(torch.autocast(device, dtype, enabled, cache_enabled=False))
+        yield
+
+
+def outside_autocast(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Decorate a function so that it runs with autocast off."""
+
+    @functools.wraps(function)
+    def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        token = _suspended.set((state := current_autocast()) or _suspended.get())
+        try:
+            with autocasting(state, enabled=False):
+                return function(*args, **kwargs)
+        finally:
+            _suspended.reset(token)
+
+    return call
+
+
+def needed_autocast(model: nn.Module, data: object) -> Autocast:
+    """Return the autocast that ``outside_autocast`` has switched off, if the data and parameters differ in type."""
+    state = _suspended.get()
+    return state if state and len({each.dtype for each in (*float_tensors(data), *model.parameters())}) > 1 else ()

@@ -1,0 +1,47 @@
+"""Points hooks and other functions at the copies of what they refer to, which ``copy.deepcopy`` does not do."""
+
+import functools
+import types
+from typing import Any
+
+
+def rebound(value: Any, copies: dict[int, Any]) -> Any:
+    """Return ``value`` with each object that it is bound to or closes over replaced by its entry in ``copies``.
+
+    ``copies`` is the memo of a deep copy. What refers to nothing in it is returned as it is.
+    """
+    if id(value) in copies:
+        return copies[id(value)]
+    if isinstance(value, types.MethodType):
+        parts = [value.__func__, value.__self__]
+    elif isinstance(value, functools.partial):
+        parts = [value.func, *value.args, *value.keywords.values()]
+    elif isinstance(value, types.FunctionType):
+        parts = [*(value.__defaults__ or ()), *map(_content, value.__closure__ or ())]
+    else:
+        return value
+    copies[id(value)] = value  # A function may refer to itself.
+    new = [rebound(each, copies) for each in parts]
+    del copies[id(value)]
+    if all(mine is theirs for mine, theirs in zip(new, parts, strict=True)):
+        return value
+    if isinstance(value, types.MethodType):
+        return types.MethodType(*new)
+    if isinstance(value, functools.partial):
+        count = 1 + len(value.args)
+        result: Any = functools.partial(new[0], *new[1:count], **dict(zip(value.keywords, new[count:], strict=True)))
+    else:
+        count = len(value.__defaults__ or ())
+        pairs = zip(value.__closure__ or (), new[count:], strict=True)
+        cells = tuple(cell if each is _content(cell) else types.CellType(each) for cell, each in pairs)
+        result = types.FunctionType(value.__code__, value.__globals__, value.__name__, tuple(new[:count]), cells)
+        result.__kwdefaults__, result.__qualname__ = value.__kwdefaults__, value.__qualname__
+    vars(result).update(vars(value))
+    return result
+
+
+def _content(cell: types.CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:  # The variable has not been assigned yet.
+        return None
