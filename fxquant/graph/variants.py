@@ -276,10 +276,11 @@ class _Transplant:
         return self._is_layer(node) or self.variant.kind(node) in (Kind.RELU, Kind.RELU6)
 
     def _converted(self, node: fx.Node, wanted: Factor | None) -> fx.Node:
-        if node in self.variant.volatile and self.factors.get(node) != wanted:
-            return convert(self.graph, node, self.factors.get(node), wanted)
-        if (key := (node, wanted)) not in self.copies:
-            self.copies[key] = convert(self.graph, node, self.factors.get(node), wanted)
+        if (present := self.factors.get(node)) == wanted:
+            return node
+        if (key := (node, wanted)) not in self.copies or node in self.variant.volatile:
+            result = self.copies[key] = convert(self.graph, node, present, wanted)
+            self.factors[result], self.copies[result, present] = wanted, node
         return self.copies[key]
 
     def _leave(self, node: fx.Node, rounds: bool) -> None:
