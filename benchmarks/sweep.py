@@ -1,11 +1,14 @@
 """Takes each architecture of the zoo through prepare, calibrate, a training step and export, with no config.
 
-python benchmarks/sweep.py [--only PATTERN ...] [--no-export]
+Then it runs ``quantize`` for each backend, and compares that with plain calibration on other inputs.
+
+python benchmarks/sweep.py [--only PATTERN ...] [--no-export] [--no-training] [--backends ...]
 """
 
 import argparse
 import copy
 import fnmatch
+import itertools
 import math
 import tempfile
 import time
@@ -17,7 +20,7 @@ import zoo
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fxquant
-from fxquant.utils.trees import tensors_in
+from fxquant.utils.trees import map_tensors, tensors_in
 
 aten = torch.ops.aten
 
@@ -88,20 +91,25 @@ def seeded(model, inputs):
         return floats(model(*inputs))
 
 
-def check(name, export=True):
+def build(name):
     torch.manual_seed(0)
     model, inputs, training_inputs = zoo.build(name)
     for parameter in model.parameters():  # Zero-initialized heads and branches would hide any error before them.
         if not parameter.any():
             torch.nn.init.normal_(parameter, std=0.05)
+    for module in model.modules():
+        if getattr(module, "momentum", None):
+            module.momentum = 1.0  # One training pass then gives statistics that keep activations in scale.
+    return model, inputs, training_inputs
+
+
+def check(name, export=True):
+    model, inputs, training_inputs = build(name)
     start = time.perf_counter()
     prepared = fxquant.prepare_by_platform(model, "tensorrt")
     outcome = Outcome(time.perf_counter() - start, len(fxquant.get_plan(prepared).untraced))
 
     fxquant.disable_all(prepared)
-    for module in (*model.modules(), *prepared.modules()):
-        if getattr(module, "momentum", None):
-            module.momentum = 1.0  # One training pass then gives statistics that keep activations in scale.
     ratios = []
     for training, given in ((True, training_inputs), (False, inputs)):
         reference = seeded(model.train(training), given)
@@ -125,10 +133,35 @@ def check(name, export=True):
     return outcome
 
 
-def deploy(model, prepared, inputs, simulated):
+def others_like(inputs):
+    """Return other values for the same call. Each tensor is shuffled, but a mask is kept."""
+
+    def shuffled(x):
+        return x.flatten()[torch.randperm(x.numel())].view_as(x) if x.is_floating_point() or x.max() > 1 else x
+
+    return map_tensors(shuffled, inputs)
+
+
+def check_quantize(name, backend, export=True):
+    """Return the seconds that ``quantize`` takes, its dB and plain calibration's, and how the export went."""
+    model, inputs, training_inputs = build(name)
+    seeded(model.train(), training_inputs)
+    batches, fresh = ([others_like(inputs) for _ in range(count)] for count in (5, 2))
+    options = {"forward": lambda each, batch: each(*batch), "progress": False}
+    start = time.perf_counter()
+    quantized = fxquant.quantize(model.eval(), batches, backend, **options)
+    seconds = time.perf_counter() - start
+    plain = fxquant.prepare_by_platform(model, backend, {"extra_quantizer_dict": {"exclude_attention": True}})
+    fxquant.calibrate(plain, batches, **options)
+    exact, ours, theirs = ([y for x in fresh for y in seeded(each, x)] for each in (model, quantized, plain))
+    exported = deploy(model, quantized, inputs, seeded(quantized, inputs), backend)[0] if export else "not tried"
+    return f"{seconds:.0f}", f"{snr(exact, ours):.1f}", f"{snr(exact, theirs):.1f}", exported
+
+
+def deploy(model, prepared, inputs, simulated, backend="tensorrt"):
     with tempfile.TemporaryDirectory() as folder:
         try:
-            result = fxquant.convert_deploy(prepared, "tensorrt", dummy_input=inputs, output_path=folder)
+            result = fxquant.convert_deploy(prepared, backend, dummy_input=inputs, output_path=folder)
             runner = fxquant.create_runner(result.onnx)
             given = [tensor.numpy() for _, tensor in tensors_in(inputs, "x")]
             outputs = runner.run(dict(zip(runner.input_names, given, strict=True)))
@@ -141,26 +174,38 @@ def deploy(model, prepared, inputs, simulated):
     return "yes", snr(simulated, floats([torch.from_numpy(each) for each in outputs.values()]))
 
 
+def training_cells(name, export):
+    o = check(name, export)
+    cells = [f"{o.seconds:.1f}", o.untraced, o.equals_float, f"{o.share:.1%}", o.trains, o.export]
+    return [*cells, f"{min(o.agreement, 150):.0f}", f"{o.noise:.0f}"]
+
+
+def print_table(heading, function, cases, export):
+    print(f"| {heading} |")
+    for case in cases:
+        try:
+            cells = function(*case, export)
+        except Exception as error:
+            cells = [f"FAILS: {error!r:.300}"]
+        print(f"| {' | '.join(map(str, [*case, *cells]))} |", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", default=["*"])
     parser.add_argument("--no-export", action="store_true")
+    parser.add_argument("--no-training", action="store_true", help="leave out the first table")
+    parser.add_argument("--backends", nargs="*", default=["tensorrt", "onnxruntime", "snpe"], help="for quantize")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     fxquant.set_kernel_mode("eager")
-    print(
-        "| model | prepare, s | Python forwards | equals float | work quantized | trains | exports "
-        "| file vs simulation, dB | simulation vs float, dB |"
-    )
-    for name in zoo.NAMES:
-        if any(fnmatch.fnmatch(name, pattern) for pattern in args.only):
-            try:
-                o = check(name, not args.no_export)
-                cells = [f"{o.seconds:.1f}", o.untraced, o.equals_float, f"{o.share:.1%}", o.trains, o.export]
-                cells += [f"{min(o.agreement, 150):.0f}", f"{o.noise:.0f}"]
-            except Exception as error:
-                cells = [f"FAILS: {error!r:.300}"]
-            print(f"| {name} | {' | '.join(map(str, cells))} |", flush=True)
+    names = [name for name in zoo.NAMES if any(fnmatch.fnmatch(name, pattern) for pattern in args.only)]
+    if not args.no_training:
+        heading = "model | prepare, s | Python forwards | equals float | work quantized | trains | exports"
+        heading += " | file vs simulation, dB | simulation vs float, dB"
+        print_table(heading, training_cells, [(name,) for name in names], not args.no_export)
+    heading = "model | backend | quantize, s | its dB | plain calibration's dB | exports"
+    print_table(heading, check_quantize, itertools.product(names, args.backends), not args.no_export)
 
 
 if __name__ == "__main__":
