@@ -18,7 +18,8 @@ _LARGEST_FACTOR = 16  # A nearly dead channel would otherwise have its bias blow
 def equalize(model: nn.Module, rounds: int = 4) -> int:
     """Equalize the weights of a prepared model in place, before calibrating. Returns how many sets of layers changed.
 
-    The float result stays the same. It goes through ReLU, pooling, residual sums and gates, but not through ReLU6.
+    Parameters and the float result stay the same: the quantizers keep the factors.
+    It goes through ReLU, pooling, residual sums and gates, but not through ReLU6.
     """
     record_of(model)
     streams = [stream for stream in find_streams(unwrap(model)) if not stream.heads]
