@@ -19,7 +19,7 @@ from fxquant.utils.modules import MODULE_STATE, is_inserted, user_class
 
 LITERALS = (type(None), bool, int, float, str)
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-_MISSING = "<missing>"
+_MISSING, _FUNCTION = "<missing>", "<function>"
 
 
 @dataclass
@@ -63,6 +63,8 @@ class Guards:
             for module, name in reads.attributes
             if (module, name) not in covered
         ]
+        # torch.compile cannot look into functions, so a compiled model checks only the rest.
+        self.data_attributes = [each for each in self.attributes if _FUNCTION not in repr(each[2])]
         self.shapes = [(module, name, _shape(module, name)) for module, name in reads.shapes]
         self.settings = [(path, _setting(path)) for path in reads.settings]
 
@@ -75,7 +77,7 @@ class Guards:
                     return parent, name
             if counted and len(present) != count:
                 return parent, "_modules"
-        for module, name, then in self.attributes:
+        for module, name, then in self.data_attributes if torch.compiler.is_dynamo_compiling() else self.attributes:
             if self._attribute(module, name) != then:
                 return module, name
         for module, name, shape in self.shapes:
@@ -136,7 +138,7 @@ def _fingerprint(value: object, names: frozenset[str], depth: int) -> object:
     if isinstance(value, types.MethodType):
         value = value.__func__
     if isinstance(value, types.FunctionType):
-        return value.__qualname__, value.__code__.co_firstlineno, _closed_over(value)
+        return _FUNCTION, value.__qualname__, value.__code__.co_firstlineno, _closed_over(value)
     if isinstance(value, type | types.ModuleType | types.BuiltinFunctionType):
         return value.__name__
     if isinstance(value, enum.Enum | torch.dtype | torch.device | np.generic | slice | range):

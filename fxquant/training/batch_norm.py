@@ -1,5 +1,6 @@
 """Freezing, merging and re-estimating the batch norms of a prepared model. All work in place."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
@@ -16,7 +17,7 @@ from fxquant.nn import QuantizedLayer
 from fxquant.nn.batch_norm import freeze, has_statistics
 from fxquant.ptq.calibration import Forward, as_batches
 from fxquant.utils.batches import run_batch
-from fxquant.utils.modules import evaluating, unwrap
+from fxquant.utils.modules import evaluating, unwrap, user_class
 from fxquant.utils.progress import with_progress
 from fxquant.utils.ranges import gather
 
@@ -63,6 +64,12 @@ class _Estimating(nn.Module):
         return F.batch_norm(input, self.running_mean, self.running_var, self.weight, self.bias, True, share, self.eps)
 
 
+@functools.cache
+def _estimating_class(original: type) -> type:
+    """Return ``_Estimating`` under the identity of a BN's class, so that a traced graph sees no change in the model."""
+    return type(original.__name__, (_Estimating,), {"float_class": original})
+
+
 def reestimate_bn(
     model: nn.Module, batches: Iterable[Any], forward: Forward | None = None, *, progress: bool = True
 ) -> None:
@@ -76,7 +83,7 @@ def reestimate_bn(
     with evaluating(model):
         try:
             for norm in earlier:
-                norm.__class__, norm.seen, norm.training = _Estimating, 0, True
+                norm.__class__, norm.seen, norm.training = _estimating_class(user_class(norm)), 0, True
             count = 0
             try:
                 for batch in with_progress(as_batches(batches), "Estimating BN statistics", progress):

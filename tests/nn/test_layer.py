@@ -31,11 +31,11 @@ def test_training_uses_the_weights_that_folding_gives(scheme, tmp_path):
     torch.optim.swa_utils.update_bn([x], model)
     prepared = calibrated(model, "QDQ", {"extra_qconfig_dict": {"w_qscheme": scheme | {"bit": 5}}}, x)
     for layer, given in ((prepared.get_submodule("0.0"), x), (prepared.get_submodule("1"), torch.randn(64, 8, 8, 8))):
-        live = copy.deepcopy(layer).train()
-        seen = []
+        live, seen = copy.deepcopy(layer).train(), []
+        live.bn.train()
         live.bn.register_forward_pre_hook(lambda _, args, seen=seen: seen.append(args[0]))
-        live(given)
-        torch.testing.assert_close(F.relu(layer.bn(seen[0])), layer(given), rtol=1e-4, atol=1e-4)
+        live(given, planned=True)
+        torch.testing.assert_close(F.relu(layer.bn(seen[0])), layer(given, planned=True), rtol=1e-4, atol=1e-4)
     assert_deploys(train(prepared, x), tmp_path, images())
 
 
