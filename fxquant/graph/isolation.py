@@ -40,7 +40,10 @@ def isolated(tracer: fx.Tracer, trace: Callable[[], _T], cancel: Callable[[], No
     try:
         # An interrupt can break the handshake in threading.Thread.start.
         _thread.start_new_thread(work, ())
-        running.acquire()
+        # A signal that reaches the other thread does not end this wait, and Python 3.11 stalls a thread that has a
+        # trace function until the main one has handled it.
+        while not running.acquire(timeout=0.02):
+            pass
     except BaseException:
         cancel()
         if "done" not in outcome:

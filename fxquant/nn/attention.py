@@ -64,9 +64,10 @@ def _attend(
     attn_mask: Tensor | None,
 ) -> Tensor:
     device = query.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
+    autocasts = not query.is_meta and torch.is_autocast_enabled(device)
+    dtype = torch.get_autocast_dtype(device) if autocasts else query.dtype
     # Scores overflow FP16, so torch's own attention keeps them in float32 too.
-    with torch.autocast(device, enabled=False) if dtype == torch.float16 else contextlib.nullcontext():
+    with torch.autocast(device, enabled=False) if autocasts and dtype == torch.float16 else contextlib.nullcontext():
         query, key = (query.float(), key.float()) if dtype == torch.float16 else (query, key)
         scores = query @ key.transpose(-2, -1) * (query.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:

@@ -67,6 +67,7 @@ def test_a_residual_stream_trains_as_its_separate_steps_do(join, backend):
 
 @pytest.mark.parametrize("join", ["in place", "gated"])
 def test_second_derivatives_pass_through_a_residual_stream(join):
+    torch.manual_seed(1)  # One tie that the two orders of summing round apart would spread through every BN.
     x = images(2, 6).requires_grad_()
     fused = calibrated(lively(Stream(join)), batch=x.detach()).train()
     models = fused, watched(fused)

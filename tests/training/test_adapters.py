@@ -103,8 +103,11 @@ def test_merging_lets_a_bn_fold(tmp_path):
 def test_adapters_on_a_prepared_model_are_calibrated_and_taken_off_again(tmp_path):
     model = bert()
     adapted = with_adapters(calibrated(model, batch=text()), targets=["query", "value"])
-    with pytest.raises(CheckpointError, match="merge_and_unload"):
-        fxquant.save(adapted.get_base_model(), tmp_path / "saved")
+    fxquant.save(adapted.get_base_model(), path := tmp_path / "adapted")
+    with pytest.raises(CheckpointError, match=r"lacks .*lora_A"):
+        fxquant.load(model, path)
+    twin = with_adapters(bert(), targets=["query", "value"]).get_base_model()
+    assert torch.equal(logits(fxquant.load(twin, path)), logits(adapted))
     fxquant.calibrate(adapted, [text()], progress=False)
     base = adapted.unload()
     assert snr(logits(model), logits(base)) > 25
