@@ -2,13 +2,18 @@ VENV ?= .venv
 PYTHON := $(VENV)/bin/python
 # PHOTOS=path and FASHION=path add the accuracy benchmarks to "make bench".
 
-.PHONY: quickstart test lint bench
+.PHONY: quickstart test gpu lint bench
 
 quickstart: $(VENV)/.examples
 	$(PYTHON) examples/quickstart.py
 
 test: $(VENV)/.test
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+# For a machine with a GPU, and the python3 that it has. It needs no network.
+gpu:
+	OMP_NUM_THREADS=1 python3 -m pytest -q -n auto --dist worksteal tests/gpu
+	PYTHONPATH=.:$$PYTHONPATH python3 benchmarks/qat_step.py --device cuda --tools torch.ao --rounds 15
 
 lint: $(VENV)/.test
 	$(PYTHON) -m ruff check .

@@ -89,7 +89,8 @@ def main(folder):
     sharded, plain = (
         fxquant.calibrate(fxquant.prepare_by_platform(model, "tensorrt"), data, progress=False) for _ in range(2)
     )
-    fully_shard(sharded.conv)
+    fully_shard(sharded.conv)  # A layer whose BN belongs to the root.
+    fully_shard(sharded.first)  # A block, which the graph does not call.
     fully_shard(sharded)
     for each in (sharded, plain):
         torch.manual_seed(0)
