@@ -19,6 +19,10 @@ from fxquant.utils.modules import copy_model, evaluating, unwrap
 from fxquant.utils.snapshots import snapshot
 from fxquant.utils.trees import float_tensors
 
+FITTED_NOTE = (
+    "The weights have been fitted to their grids, and the error of that is not counted here. "
+    "Pass float_model=, the model that they came from."
+)
 _ON_GRID = 0.05  # Rounding moves other weights by more than 2^-bits of their size, and these by less than this of that.
 _float_models: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]]" = weakref.WeakKeyDictionary()
 
@@ -42,16 +46,9 @@ class Baseline:
             float_model = _float_models[model]()
         if float_model is None:
             return cls(model)
-        calls: list[tuple[LayerCall, Operands]] = []
-
-        def note(call: LayerCall) -> Operands:
-            calls.append((call, call.operands()))
-            return calls[-1][1]
-
         with evaluating(model):
-            with intercepting_layers(model, note), intercepting_activations(model, lambda _, x: x):
-                chunk(model)
-            if not any(is_fitted(call, operands) for call, operands in calls):
+            calls = _calls_of(model, chunk)
+            if not any(is_fitted(*each) for each in calls):
                 return cls(model)
         restored = _with_weights_of(unwrap(float_model), model, chunk)
         uses = Counter(call.name for call, _ in calls)
@@ -61,6 +58,24 @@ class Baseline:
     def operands(self, call: LayerCall) -> Operands:
         """Return what the quantized model computes with, for a call that the baseline makes."""
         return self.fitted.get(call.name) or call.operands()
+
+
+def _calls_of(model: nn.Module, chunk: Chunk) -> list[tuple[LayerCall, Operands]]:
+    calls: list[tuple[LayerCall, Operands]] = []
+
+    def note(call: LayerCall) -> Operands:
+        calls.append((call, call.operands()))
+        return calls[-1][1]
+
+    with intercepting_layers(model, note), intercepting_activations(model, lambda _, x: x):
+        chunk(model)
+    return calls
+
+
+def has_fitted_weights(model: nn.Module, chunk: Chunk) -> bool:
+    """Return whether a layer that ``chunk`` reaches has its weights on their grid already."""
+    with evaluating(model):
+        return any(is_fitted(*each) for each in _calls_of(model, chunk))
 
 
 def is_fitted(call: LayerCall, operands: Operands) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fxquant.analysis.baseline import Baseline, is_fitted
+from fxquant.analysis.baseline import FITTED_NOTE, Baseline, is_fitted
 from fxquant.analysis.sensitivity import at_width, price_layers
 from fxquant.ptq.calibration import Forward
 from fxquant.ptq.probes import intercepting_activations, require_quantizing
@@ -22,10 +22,6 @@ from fxquant.utils.tables import Tabular
 from fxquant.utils.trees import named_outputs
 
 _BYTES = 20 << 20  # Of inputs: 32 photos.
-_FITTED = (
-    "The weights have been fitted to their grids, and the error of that is not counted here. "
-    "Pass float_model=, the model that they came from."
-)
 
 
 @dataclass(frozen=True)
@@ -89,7 +85,7 @@ def layer_errors(
         x = at_width(product.input, call.source, None) if call.source and call.source.quantizing else None
         alone[call.holder.owner].add(result, product.run(operands := baseline.operands(call), x))
         if baseline.model is model and is_fitted(call, operands):
-            notes.add(_FITTED)
+            notes.add(FITTED_NOTE)
         exact[call.name].append(result)
         return result.clone()  # An activation may overwrite it.
 

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxquant.analysis.baseline import Baseline
+from fxquant.analysis.baseline import FITTED_NOTE, Baseline, has_fitted_weights
 from fxquant.analysis.hessian import Loss, curvature
 from fxquant.analysis.work import multiply_adds
 from fxquant.errors import ConfigError, unknown
@@ -31,6 +31,7 @@ from fxquant.ptq.products import Product, watchable
 from fxquant.ptq.projection import back_propagate
 from fxquant.ptq.sample import Sample
 from fxquant.utils.autocast import outside_autocast
+from fxquant.utils.logger import logger
 from fxquant.utils.modules import evaluating, plain_attributes, unwrap
 from fxquant.utils.progress import with_progress
 
@@ -71,9 +72,11 @@ def sensitivity(
         raise unknown("method", method, _METHODS)
     model = require_quantizing(unwrap(model))
     sample = Sample.of(model, batches, forward)
-    return price_layers(
-        Baseline.of(model, sample.chunks[0], float_model), sample, progress, bits, activations, method, loss
-    )
+    baseline = Baseline.of(model, sample.chunks[0], float_model)
+    # A Sample comes from quantize, which asks before it has fitted any weight.
+    if baseline.model is model and sample is not batches and has_fitted_weights(model, sample.chunks[0]):
+        logger.warning(FITTED_NOTE)
+    return price_layers(baseline, sample, progress, bits, activations, method, loss)
 
 
 def price_layers(

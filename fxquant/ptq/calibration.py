@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from fxquant.errors import CalibrationError, ConfigError
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.observer import Observer, RangeObserver
-from fxquant.ptq.settling import find_training_sites, settle, share_first_step
+from fxquant.ptq.optimizers import checking_optimizers
+from fxquant.ptq.settling import check_call_selectors, find_training_sites, settle, share_first_step
 from fxquant.utils.batches import run_batch
 from fxquant.utils.modules import evaluating, unwrap
 from fxquant.utils.parts import outer_links
@@ -46,24 +47,32 @@ def calibrate(
         raise ConfigError("The model has no quantizers. Pass the model that prepare_by_platform returned.")
     if outer_links(inner):
         raise ConfigError("This is part of a prepared model, whose quantizers it shares. Calibrate the whole model.")
-    together = sync and is_distributed()
-    with _undone_on_failure(inner), evaluating(inner):
-        for module in inner.modules():
+    with checking_optimizers(inner, "calibrate"):
+        _calibrate(inner, batches, forward, progress, sync and is_distributed())
+    check_call_selectors(inner)
+    return model
+
+
+def _calibrate(
+    model: nn.Module, batches: Iterable[Any], forward: Forward | None, progress: bool, together: bool
+) -> None:
+    with _undone_on_failure(model), evaluating(model):
+        for module in model.modules():
             if isinstance(module, FakeQuantize):
                 module.observations = 0
             elif isinstance(module, Observer):
                 module.reset()
-        Switch(observe="", deferred=True).apply(inner)
+        Switch(observe="", deferred=True).apply(model)
         number, batch = -1, None
         early: dict[str, FakeQuantize] = {}
         for number, batch in enumerate(with_progress(as_batches(batches), "Calibrating", progress)):
-            (forward or run_batch)(inner, batch)
+            (forward or run_batch)(model, batch)
             if not together:  # A rank that raised alone would leave the others waiting.
-                early = early or quantizers(inner)  # Untraced code may make more in later batches.
+                early = early or quantizers(model)  # Untraced code may make more in later batches.
                 check_finite(early, f" in batch {number}")
         if together:
-            synchronize(inner)
-        found = quantizers(inner)
+            synchronize(model)
+        found = quantizers(model)
         check_finite(found)
         if not any(each.calibrated for each in found.values()):
             raise CalibrationError(
@@ -73,13 +82,12 @@ def calibrate(
         for quantizer in found.values():
             if quantizer.calibrated:
                 quantizer.refresh()
-        Switch(quantize="").apply(inner)
+        Switch(quantize="").apply(model)
     if number >= 0:
-        find_training_sites(inner, lambda copy: (forward or run_batch)(copy, snapshot(batch)))
-    settle(inner)
+        find_training_sites(model, lambda copy: (forward or run_batch)(copy, snapshot(batch)))
+    settle(model)
     if together:
-        share_first_step(inner)
-    return model
+        share_first_step(model)
 
 
 def as_batches(batches: Any) -> Iterable[Any]:

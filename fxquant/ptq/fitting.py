@@ -108,6 +108,18 @@ class LayerFit:
         self.store((codes if on_grid else torch.lerp(codes, unrounded, 0.98)) * scale)
 
 
+def correct_transposed_bias(pairs: list[tuple[Product, Product]]) -> None:
+    """Remove the mean error of a transposed convolution, whose weights keep nearest rounding."""
+    call = pairs[0][0].call
+    if not call.has_bias:
+        return
+    errors = (exact.run() - ours.run(ours.call.operands()) for ours, exact in pairs)
+    means = torch.stack([each.movedim(1 - call.weight.dim(), 0).flatten(1).float().mean(1) for each in errors])
+    fitted, held = means[: -max(1, len(means) // 5)], means[-max(1, len(means) // 5) :].mean(0)
+    if means.isfinite().all() and (not len(fitted) or (held - fitted.mean(0)).norm() < held.norm()):
+        call.shift_bias(means.mean(0))
+
+
 def _gram(columns: Tensor) -> Tensor:
     """X^T X, given X^T. Of a wide one, only the blocks on and above the diagonal are computed."""
     if columns.shape[1] < 512:

@@ -1,7 +1,7 @@
 """The settings of a reconstruction, under MQBench's names."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,7 +45,18 @@ class Recipe:
             raise ConfigError(f"'b_range' must be two numbers, such as [20, 2], not {recipe.b_range!r}.")
         return recipe
 
+    @property
+    def prefixes(self) -> Sequence[str]:
+        return [self.exclude_node] if isinstance(self.exclude_node, str) else self.exclude_node
+
     def excludes(self, layer: str) -> bool:
-        """MQBench's prefixes are of fx node names, in which dots are underscores."""
-        prefixes = [self.exclude_node] if isinstance(self.exclude_node, str) else self.exclude_node
-        return any(layer.replace(".", "_").startswith(prefix.replace(".", "_")) for prefix in prefixes)
+        return any(_starts_with(layer, prefix) for prefix in self.prefixes)
+
+    def unmatched(self, layers: Collection[str]) -> list[str]:
+        """Return the entries of ``exclude_node`` that exclude none of ``layers``."""
+        return [prefix for prefix in self.prefixes if not any(_starts_with(layer, prefix) for layer in layers)]
+
+
+def _starts_with(layer: str, prefix: str) -> bool:
+    """MQBench's prefixes are of fx node names, in which dots are underscores."""
+    return layer.replace(".", "_").startswith(prefix.replace(".", "_"))

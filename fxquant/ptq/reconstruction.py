@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxquant.errors import suggest
 from fxquant.graph.traced import regions_of
 from fxquant.graph.untraced import paused
 from fxquant.ptq.blocks import Block, find_blocks, forward_by_blocks
@@ -23,6 +24,7 @@ from fxquant.ptq.recipe import Recipe
 from fxquant.ptq.rounding import can_interleave, fit_layers, survey
 from fxquant.ptq.sample import Chunk, Sample
 from fxquant.utils.autocast import Autocast, autocasting, current_autocast
+from fxquant.utils.logger import logger
 from fxquant.utils.modules import evaluating
 from fxquant.utils.progress import with_progress
 from fxquant.utils.trees import float_tensors
@@ -48,6 +50,10 @@ def reconstruct(
     """Fit the ``wanted`` layers of ``model`` in place. ``done`` hears of each block, by its layers."""
     with evaluating(model), evaluating(reference), ExitStack() as stack:
         products, bytes_per_input_byte = survey(model, sample)
+        for prefix in recipe.unmatched(products):
+            logger.warning(
+                "%r in 'exclude_node' matches no layer that is fitted. %s", prefix, suggest(prefix, products)
+            )
         pending = set(filter(wanted, products))
         # At a stop there are two models' inputs, the targets, and tensors that skip the block.
         chunks = sample.first(recipe.memory_mib * 2**20 / (4 * bytes_per_input_byte))[: most_pairs()]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fxquant.graph.ops import Kind
 from fxquant.ptq.calibration import Forward
-from fxquant.ptq.fitting import LayerFit, Steps
+from fxquant.ptq.fitting import LayerFit, Steps, correct_transposed_bias
 from fxquant.ptq.lockstep import in_pairs, interleaved, lockstep, most_pairs, pause
 from fxquant.ptq.probes import intercepting_activations, require_quantizing
 from fxquant.ptq.products import Product, watchable
@@ -118,7 +118,7 @@ def fit_layers(
     pending, generator = set(names), torch.Generator().manual_seed(0)
 
     def stop(rounds: bool, product: Product) -> Tensor:
-        if product.call.name in pending and product.op.kind is not Kind.DECONV:
+        if product.call.name in pending:
             pause(product.call.name, product)
         return product.run(product.call.operands() if rounds else None)
 
@@ -131,8 +131,11 @@ def fit_layers(
         stops = lockstep(jobs, interleave)
         for name, paused in with_progress(stops, "Fitting weights", progress, len(pending)):
             pairs = [pair for pair in in_pairs(paused) if pair[0].input.shape == pair[1].input.shape]
-            if name in pending and any(pair[0].input.numel() for pair in pairs):
-                LayerFit([pair for pair in pairs if pair[0].input.numel()], generator).apply(steps)
+            pairs = [pair for pair in pairs if name in pending and pair[0].input.numel()]
+            if pairs and pairs[0][0].op.kind is Kind.DECONV:
+                correct_transposed_bias(pairs)
+            elif pairs:
+                LayerFit(pairs, generator).apply(steps)
             pending.discard(name)
             del pairs
 

@@ -8,12 +8,15 @@ import torch
 from torch import nn
 
 from fxquant.custom_quantizer.missed import mark_missed
+from fxquant.custom_quantizer.record import get_plan, is_prepared, record_of
 from fxquant.custom_quantizer.sites import Site, Sites
+from fxquant.errors import suggest
 from fxquant.graph.bytecode import reachable_instructions
 from fxquant.graph.traced import TracedForward
 from fxquant.graph.untraced import PythonForward
 from fxquant.graph.watch import random_state_kept
 from fxquant.nn import QuantizedLayer
+from fxquant.utils.logger import logger
 from fxquant.utils.modules import copy_model
 from fxquant.utils.ranges import quantizers, synchronize
 from fxquant.utils.state import Switch
@@ -36,6 +39,20 @@ def find_training_sites(model: nn.Module, run: Callable[[nn.Module], Any]) -> No
     for path, sites in copy.named_modules():
         for name, place in sites.places().items() if isinstance(sites, Sites) else ():
             model.get_submodule(path).site(name, place)  # type: ignore[operator]
+
+
+def check_call_selectors(model: nn.Module) -> None:
+    """Warn of each selector for a call in untraced code that has matched none. Only calibration shows those calls."""
+    for part in filter(is_prepared, model.modules()):
+        rules = record_of(part).rules
+        for selector in (each for each in rules.config.layers if "@" in each):
+            names = [op.name for op in get_plan(part).ops]
+            if not any(rules.selects(selector, name) for name in names):
+                logger.warning(
+                    "%r in the config matches no call that calibration has seen, and so has had no effect. %s",
+                    selector,
+                    suggest(selector, names),
+                )
 
 
 def settle(model: nn.Module) -> None:

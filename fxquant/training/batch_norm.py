@@ -16,6 +16,7 @@ from fxquant.graph.ops import Kind, module_op
 from fxquant.nn import QuantizedLayer
 from fxquant.nn.batch_norm import freeze, has_statistics
 from fxquant.ptq.calibration import Forward, as_batches
+from fxquant.ptq.optimizers import checking_optimizers
 from fxquant.utils.batches import run_batch
 from fxquant.utils.modules import evaluating, unwrap, user_class
 from fxquant.utils.progress import with_progress
@@ -41,11 +42,12 @@ def convert_merge_bn(model: nn.Module, **_: Any) -> None:
     """
     replace(record_of(model), merged_bn=True).attach_to(unwrap(model))
     names = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
-    for layer in list(model.modules()):
-        if isinstance(layer, QuantizedLayer) and layer.bn is not None and layer.sites is None:
-            private = all(names[id(each)] == 1 for each in (*layer.parameters(), *layer.bn.parameters()))
-            if private and "weight" in layer._parameters:
-                layer.merge_bn()
+    with checking_optimizers(model, "convert_merge_bn"):
+        for layer in list(model.modules()):
+            if isinstance(layer, QuantizedLayer) and layer.bn is not None and layer.sites is None:
+                private = all(names[id(each)] == 1 for each in (*layer.parameters(), *layer.bn.parameters()))
+                if private and "weight" in layer._parameters:
+                    layer.merge_bn()
 
 
 class _Estimating(nn.Module):
