@@ -74,9 +74,10 @@ def quantize_capture(found: Capture, rules: Rules, placement: Placement) -> Plan
         tensors += [replace(tensor, name=join(region.path, tensor.name)) for tensor in plan.tensors]
 
     planned = {op.name for op in ops}
+    lenders = {op.weight_owner for op in ops}  # Layers whose weight a functional operation is given.
     for module, path in found.paths.items():
         if path not in planned and (op := _outside_graphs(module, path, rules, edges)):
-            ops.append(op)
+            ops += [] if op.reason and path in lenders else [op]
             if isinstance(module, QuantizedLayer):
                 equip_layer(module, op, rules.backend)
         if isinstance(module, QuantizedLayer):

@@ -200,7 +200,7 @@ def test_checkpointing_only_in_training_trains_the_calibrated_quantizers(reentra
         quantized.train().zero_grad()
         quantized(x, flag).square().sum().backward()
         gradients.append({name: each.grad for name, each in quantized.named_parameters()})
-    torch.testing.assert_close(*gradients)
+    assert gradients[0].keys() == gradients[1].keys() and snr(*gradients) > 110  # The sums are in another order.
 
 
 METHODS = """
