@@ -124,7 +124,9 @@ def convert_deploy(
 
     model = standalone(model)
     call = with_state(model, ExampleCall.build(model, input_shape_dict, dummy_input, input_names, method))
-    export = export_marked(model, call, output_names=output_names, dynamic_axes=dynamic_axes, opset=opset)
+    export = export_marked(
+        model, call, output_names=output_names, dynamic_axes=dynamic_axes, opset=opset, verified=verify
+    )
     with staged(output_path, replacing=earlier_files(output_path, model_name)) as folder:
         job = Job(export.marked, folder, model_name, tensorrt_version, fp16, sizes=export.interface.sizes)
         editor = to_qdq(export.marked, backend)
@@ -163,8 +165,7 @@ def _notes(call: ExampleCall, export: Export, verification: Verification | None)
                 "The verification lists the sizes at which it was found right."
             )
     elif export.interface.sizes:
-        assumed = [str(each) for each in export.assumed if each.source] + ["no dynamic size is 0 or 1"]
-        yield f"The trace assumed that {' and '.join(assumed)}. Without verification, the file may be wrong elsewhere."
+        yield "The trace assumed that no dynamic size is 0 or 1. Without verification, the file may be wrong there."
 
 
 def deploy_any_batch(model: nn.Module, dummy_input: Any, **options: Any) -> DeployResult:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from fxquant.deploy.export import export_float
 from fxquant.deploy.flat import export_copy
-from fxquant.deploy.inputs import ExampleCall
+from fxquant.deploy.inputs import ExampleCall, by_parameter, positional_parameters
 from fxquant.deploy.interface import Interface
 from fxquant.deploy.state import with_state
 from fxquant.errors import ConfigError
@@ -46,15 +46,15 @@ class Deployment:
     def _feed(self, call: Any) -> dict[str, np.ndarray]:
         args, kwargs = call
         names = [name for name in self.runner.input_names if name not in self._updates]
-        named = named_tensors(kwargs, objects=True)
-        tensors = [*named_tensors(args, objects=True).values(), *named.values()]
+        named = named_tensors(by_parameter(positional_parameters(self.float_model.forward), args, kwargs), objects=True)
+        tensors = list(named.values())
         if len(tensors) != len(names):
             raise ConfigError(
                 f"A batch has {len(tensors)} tensors, and '{self.path}' takes {names}. Give the same inputs."
             )
         if self._start is not None:
             example = with_state(self._start, ExampleCall.build(self._start, None, kwargs or args))
-            values = list(example.inputs.values())[len(names) :]
+            values = example.starting_state().values()
             self._state, self._start = {n: x.numpy() for n, x in zip(self._updates, values, strict=True)}, None
         feed = named if named.keys() == set(names) else dict(zip(names, tensors, strict=True))
         return {name: (x.float() if x.is_floating_point() else x).detach().numpy() for name, x in feed.items()}

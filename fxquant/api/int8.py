@@ -61,15 +61,15 @@ class Int8Module(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         names = [name for name in self.runner.input_names if name not in self.state]
         given = by_parameter(self._notes.get("parameters", ()), args, kwargs)
-        for name, value in _fixed_arguments(given).items():
+        for name, value in (self._notes.get("defaults", {}) | _fixed_arguments(given)).items():
             if value != (fixed := self._notes.get("fixed", {}).get(name, "None")) and "fixed" in self._notes:
                 raise ConfigError(f"The model was converted with {name}={fixed}, not {value}. Convert it again.")
         feed = named_tensors(given, objects=True)
         if len(feed) > len(names):
             raise ConfigError(f"The model takes the {len(names)} tensors {names}, not {len(feed)}.")
-        # Positional tensors go by their order.
-        keywords = named_tensors(kwargs, objects=True)
-        feed = dict(zip(names, (x for name, x in feed.items() if name not in keywords), strict=False)) | keywords
+        if "parameters" not in self._notes:  # An older file, whose positional tensors go by their order.
+            keywords = named_tensors(kwargs, objects=True)
+            feed = dict(zip(names, (x for name, x in feed.items() if name not in keywords), strict=False)) | keywords
         outputs = self.runner.run({name: x.detach().cpu().numpy() for name, x in feed.items()} | self.state)
         self.state = {name: outputs[update] for name, update in self._updates.items()}
         tensors = [torch.from_numpy(each) for each in outputs.values()]
@@ -135,13 +135,15 @@ def _notes(model: nn.Module, example_inputs: object) -> dict[str, object]:
     flat = Flat(export_copy(model), call)
     result, _ = attempt(lambda: flat.invoke([x.clone() for x in call.inputs.values()]), call.inputs)
     defaults = {name: each.default for name, each in inspect.signature(model.forward).parameters.items()}
+    fixed, omitted = map(_fixed_arguments, (defaults | by_parameter(parameters, *call.structure), defaults))
     return {
         "runtime": "onnxruntime" if backend_of(model).outputs else "openvino",
         "parameters": parameters,
-        "fixed": _fixed_arguments(defaults | by_parameter(parameters, *call.structure)),
+        "fixed": fixed,
+        "defaults": {name: omitted.get(name, "None") for name in fixed},  # What a call means by leaving them out.
         "outputs": _nesting(result),
         "returned": len(named_outputs(result)),
-        "state": {name: _encoded(call.inputs[name]) for name in names[len(call.argument_names) :]},
+        "state": {name: _encoded(x) for name, x in call.starting_state().items()},
     }
 
 

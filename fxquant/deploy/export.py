@@ -45,8 +45,12 @@ def export_marked(
     output_names: Sequence[str] | None = None,
     dynamic_axes: DynamicAxes | None = None,
     opset: int | None = None,
+    verified: bool = True,
 ) -> Export:
-    """Export ``model`` in eval mode, with BN folded and a marker for each quantizer. ``model`` is not touched."""
+    """Export ``model`` in eval mode, with BN folded and a marker for each quantizer. ``model`` is not touched.
+
+    Unless it will be ``verified``, nothing tries the other side of a branch on a size, so the graph fails there.
+    """
     plain = Flat(unquantized_copy(model), call)
     outputs, returned = _named_outputs(plain, output_names)
     axes = named_axes(dynamic_axes, call.inputs | outputs)
@@ -68,7 +72,7 @@ def export_marked(
     labels = {(name, axis): size.label for name in outputs for axis, size in axes.get(name, {}).items()}
     tidy(marked, {place: size.label for size in sizes for place in size.places} | labels)
     declared = declared_conditions(sizes)
-    untried = [each for each in conditions if each.source and not any(each.violations(sizes, inputs))]
+    untried = [each for each in conditions if each.source and not (verified and any(each.violations(sizes, inputs)))]
     enforced = [each for each in untried if not each.follows_from(sizes)]
     enforce(marked.model, declared + enforced, sizes)
     lower_opset(marked.model, version, required=opset is not None)

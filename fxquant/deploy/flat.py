@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.custom_quantizer.sites import Sites
+from fxquant.deploy.data_attribute import DataAttribute
 from fxquant.deploy.inputs import ExampleCall
 from fxquant.errors import ExportError, FxquantError
 from fxquant.graph.watch import random_state_kept
@@ -41,8 +42,10 @@ class Flat(nn.Module):
         return result, [after[paths[index]] for index in call.written]
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        result, written = self.invoke(tensors)
-        return *named_outputs(result, objects=True).values(), *written
+        data = DataAttribute()
+        with data if self.call.written and torch.compiler.is_exporting() else nullcontext():
+            result, written = self.invoke(tensors)
+        return tuple(map(data.current, [*named_outputs(result, objects=True).values(), *written]))
 
     def run(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
         """Return the outputs for real tensors, which are left as they are."""

@@ -28,6 +28,7 @@ class ExampleCall:
     state: dict[str, object] = field(default_factory=dict)  # The attributes that a call reads and writes, by path.
     written: tuple[int, ...] = ()  # The positions of the inputs whose values after the call are outputs.
     notes: tuple[str, ...] = ()  # Where the graph does less than the call.
+    start: dict[str, Tensor] = field(default_factory=dict)  # The model's own state. ``inputs`` are one call later.
 
     @classmethod
     def build(
@@ -60,6 +61,15 @@ class ExampleCall:
     def argument_names(self) -> list[str]:
         """The names of the inputs that are not state."""
         return list(self.inputs)[: len(self.inputs) - len(list(tensors_in(self.state, "")))]
+
+    def starting_state(self) -> dict[str, Tensor]:
+        """Return the state inputs with which the graph goes on from where the model is."""
+        for name in self.inputs.keys() - {*self.argument_names, *self.start}:
+            raise ExportError(
+                f"The model makes or reshapes {name!r} in its first call, so the file has no value to start it from. "
+                "Give that buffer its full shape in __init__, or call the model once before."
+            )
+        return self.start
 
     def filled(self, tensors: Sequence[Tensor]) -> tuple[Arguments, dict[str, object]]:
         """Return new arguments and state that hold ``tensors``. Writing to them leaves the user's objects alone."""

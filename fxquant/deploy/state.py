@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -84,23 +85,26 @@ def with_state(model: nn.Module, call: ExampleCall) -> ExampleCall:
         flat.context = lambda: reads
     second, after = flat.run(call.inputs), _snapshots(model)
     registered = {path for path, _, is_registered in _attributes(model) if is_registered}
-    state, notes = {}, list(call.notes)
+    state, first_values, notes = {}, {}, list(call.notes)
     for path in [each for each in templates if each in after]:
         then, now = before[path], after[path]
         replaced = [each for each in then.replaced(now) if path in registered or id(then.tensors[each][0]) in reads.ids]
         if (replaced or then.written(now)) and then.tensors.keys() == now.tensors.keys() and not then.counted(now):
             state[path] = templates[path]
-            if path not in start or start[path].tensors.keys() != then.tensors.keys():
+            if path in start and _fits(start[path], then, now):
+                first_values |= start[path].values
+            else:
                 notes.append(
                     f"The model makes {path!r} in its first call. The file takes it as an input from the start."
                 )
     if counters := [each for path in before if path in after for each in before[path].counted(after[path])]:
         notes.append(f"The model changes the Python number {counters[0]!r} in each call. The file has one value of it.")
-    inputs = dict(call.inputs)
-    for name, tensor in tensors_in(state, ""):
-        inputs[f"{name}_state" if name in inputs else name] = tensor.detach()
+    inputs, starting = dict(call.inputs), {}
+    for path, tensor in tensors_in(state, ""):
+        inputs[name := f"{path}_state" if path in inputs else path] = tensor.detach()
+        starting |= {name: first_values[path]} if path in first_values else {}
     written = (*call.written, *range(len(call.inputs), len(inputs)))
-    call = replace(call, inputs=inputs, state=state, written=written, notes=tuple(notes))
+    call = replace(call, inputs=inputs, state=state, written=written, notes=tuple(notes), start=starting)
     second += [x for path in state for x in after[path].values.values()]
     if (state or not _all_close(first, second[: len(first)])) and not _all_close(second, Flat(model, call).run(inputs)):
         changed = [path for path, now in after.items() if path not in state and _differs(before.get(path), now)]
@@ -145,9 +149,9 @@ def _checked_outputs(result: object) -> dict[str, Tensor]:
     except RecursionError:
         leaves = [("", result)]
     for name, leaf in leaves:
-        if not isinstance(leaf, Tensor) and holds(leaf, Tensor):
+        if not isinstance(leaf, Tensor) and (isinstance(leaf, np.ndarray) or holds(leaf, Tensor)):
             raise ExportError(
-                f"The result {name or 'output'!r} is a {type(leaf).__name__} with tensors that cannot become outputs "
+                f"The result {name or 'output'!r} is a {type(leaf).__name__} with data that cannot become an output "
                 "of the file. Return tensors, in lists, dicts, dataclasses or a class registered with torch's pytree."
             )
     if not (outputs := named_outputs(result, objects=True)):
@@ -168,6 +172,17 @@ def _attributes(model: nn.Module) -> Iterator[tuple[str, object, bool]]:
 def _snapshots(model: nn.Module) -> dict[str, _Snapshot]:
     found = {path: _Snapshot.of(value, path) for path, value, _ in _attributes(model)}
     return {path: each for path, each in found.items() if each.tensors or each.numbers}
+
+
+def _fits(start: _Snapshot, then: _Snapshot, now: _Snapshot) -> bool:
+    """Return whether a graph that takes ``then`` and gives ``now`` takes ``start`` too. Axes that grow are dynamic."""
+    if start.values.keys() != then.values.keys():
+        return False
+    for path, x in start.values.items():
+        y, sizes = then.values[path], zip(x.shape, then.values[path].shape, now.values[path].shape, strict=False)
+        if (x.dtype, x.dim()) != (y.dtype, y.dim()) or any(a != b == c for a, b, c in sizes):
+            return False
+    return True
 
 
 def _differs(then: _Snapshot | None, now: _Snapshot) -> bool:
