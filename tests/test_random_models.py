@@ -5,7 +5,7 @@ import pytest
 import fxquant
 from tests.random_models import CHECKS, NESTING, SIMPLE, Case, backend_of, check, random_model
 
-SEEDS = [1, 8, 12, 25, 32]
+SEEDS = [0, 1, 8, 12, 25, 32]
 
 
 @pytest.mark.parametrize("seed", SEEDS, ids=lambda seed: f"{seed}-{backend_of(seed)}")

@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from fxquant.custom_quantizer.backends import Backend
 from fxquant.deploy.edit import Editor
-from fxquant.deploy.float_layers import shield_float_layers
 from fxquant.deploy.markers import MarkedModel, Marker, Role, call_name
+from fxquant.deploy.shields import shield_float_layers, shield_second_roundings
 from fxquant.scheme import Grid
 
 _STORAGE = (ir.DataType.UINT8, ir.DataType.INT8, ir.DataType.UINT16, ir.DataType.INT16, ir.DataType.INT32)
@@ -37,6 +37,7 @@ def to_qdq(marked: MarkedModel, backend: Backend) -> Editor:
         editor.replace(node, kept)  # type: ignore[arg-type]
     if backend.rounds_float_layers:
         shield_float_layers(editor)
+        shield_second_roundings(editor)
     return editor
 
 

@@ -65,16 +65,16 @@ class RangeObserver(Observer):
             with torch.no_grad():
                 _follow_values(in_memory_order(values).detach(), self.min_val, self.max_val, self.count)
         elif self.training or self.observing:
-            self._take(_extremes(in_memory_order(values)), calibrating=not self.training)
+            self.take(_extremes(in_memory_order(values)), calibrating=not self.training)
         else:
             extremes = _extremes(in_memory_order(values))
-            x.register_hook(lambda _: self._take(extremes, calibrating=False))
+            x.register_hook(lambda _: self.take(extremes, calibrating=False))
         return x
 
-    def _take(self, extremes: Tensor, calibrating: bool) -> None:
+    def take(self, extremes: Tensor, calibrating: bool) -> None:
         if self.is_replica:
             with original_of(self) as original:
-                original._take(extremes.to(original.count.device), calibrating)
+                original.take(extremes.to(original.count.device), calibrating)
         elif calibrating:
             super().forward(extremes)
         else:

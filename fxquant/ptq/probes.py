@@ -15,6 +15,7 @@ from fxquant.fake_quantize.pairs import PAIR_LIMIT, BoundedPairs, pair_bounds, p
 from fxquant.nn import QuantizedLayer, QuantizedWeights
 from fxquant.nn.pruning import MaskedWeight, masked_weight
 from fxquant.nn.weights import Operands
+from fxquant.observer import RangeObserver
 from fxquant.scheme import Grid
 from fxquant.utils.ranges import quantizers
 
@@ -169,6 +170,9 @@ def intercepting_activations(model: nn.Module, handle: Callable[[FakeQuantize, T
     with ExitStack() as stack:
         for quantizer in activation_quantizers(model).values():
             stack.enter_context(overriding(quantizer, "quantize", functools.partial(handle, quantizer)))
+        for observer in model.modules():
+            if isinstance(observer, RangeObserver):  # It would take a probe's backward pass for training.
+                stack.enter_context(overriding(observer, "take", lambda *_, **__: None))
         yield
 
 

@@ -99,3 +99,11 @@ def test_mqbenchs_three_steps(algo):
     assert costs.keys() == counts.keys() and all(narrow > wide for narrow, wide in costs.values())
     chosen = mixprecision_bit_selection([2, 8], costs, counts, sum(counts.values()) * 6 / 2**23, None)
     assert set(chosen.values()) == {2, 8}
+
+
+@pytest.mark.parametrize("analysis", [fxquant.layer_errors, fxquant.sensitivity])
+def test_an_analysis_leaves_the_ranges_of_the_table_alone(analysis):
+    prepared = calibrated(lively(Residual()))
+    before = {name: value.clone() for name, value in prepared.state_dict().items()}
+    analysis(prepared, [3 * images()], progress=False)
+    torch.testing.assert_close(prepared.state_dict(), before, rtol=0, atol=0)

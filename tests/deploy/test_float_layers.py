@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from fxquant.runtime import load_runtime
-from tests.helpers import calibrated, cbr, export, images, lively, snr
+from tests.helpers import activation_quantizers, calibrated, cbr, export, images, lively, snr
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "onnx_qnn"])
@@ -15,5 +15,24 @@ def test_an_excluded_layer_stays_in_float_in_a_plain_session(backend, tmp_path):
         model.get_submodule(name)[1].bias.data[0] = -1e4
         model.get_submodule(name)[1].running_var[0] = 1e-4
     prepared, x = calibrated(model, backend, {"layers": {name: {"exclude": True} for name in "14"}}), images()
+    session = load_runtime("onnxruntime").InferenceSession(export(prepared, tmp_path, x).onnx)
+    assert snr(prepared(x), torch.from_numpy(session.run(None, {session.get_inputs()[0].name: x.numpy()})[0])) > 55
+
+
+class Checked(nn.Module):
+    """It stays Python, so its layer rounds again what the graph before it has rounded."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(8, 8, 1)
+
+    def forward(self, x):
+        return self.conv(x) if x.shape[1] == 8 else x
+
+
+def test_a_tensor_that_is_rounded_twice_keeps_both_grids_in_a_plain_session(tmp_path):
+    prepared, x = calibrated(lively(nn.Sequential(cbr(3, 8), Checked())), "onnxruntime"), images()
+    for quantizer in activation_quantizers(prepared).values():
+        quantizer.scale.data *= 0.6 + torch.rand(1)
     session = load_runtime("onnxruntime").InferenceSession(export(prepared, tmp_path, x).onnx)
     assert snr(prepared(x), torch.from_numpy(session.run(None, {session.get_inputs()[0].name: x.numpy()})[0])) > 55

@@ -24,6 +24,7 @@ _SETTINGS = {
     # Without VNNI, x86 sums pairs of uint8 * int8 products in 16 bits, which saturate. This takes uint8 weights
     # instead. It more than doubles a convolution's time, on CPUs that have no need of it too.
     "session.x64quantprecision": "1",
+    "session.disable_double_qdq_remover": "1",  # It puts a third grid in the place of two.
     # By default, a product with only its weight quantized gets its activations rounded to 8 bits too.
     "session.qdq_matmulnbits_accuracy_level": "1",
 }
