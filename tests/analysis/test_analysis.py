@@ -14,7 +14,7 @@ from fxquant.api.mixed_precision import cheapest
 from fxquant.errors import ConfigError
 from fxquant.mix_precision import mixprecision_bit_selection, mixprecision_profiling, model_size_analysis
 from fxquant.utils.profiling import profiling
-from tests.helpers import Residual, UNet, calibrated, lively, snr
+from tests.helpers import Residual, UNet, calibrated, images, lively, snr
 from tests.ptq.models import Functional, Transformer, smooth
 
 
