@@ -1,7 +1,7 @@
 """From a float model to one that simulates a backend."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from typing import Any, TypeVar
 
@@ -27,7 +27,7 @@ from fxquant.graph.traced import go_live
 from fxquant.nn.batch_norm import freeze
 from fxquant.training.batch_norm import batch_norms, convert_merge_bn
 from fxquant.utils.batches import run_batch
-from fxquant.utils.modules import copy_model, evaluating, unwrap
+from fxquant.utils.modules import copy_model, evaluating, has_hooks, hooks_set_aside, unwrap
 from fxquant.utils.state import Switch
 
 __all__ = [
@@ -85,6 +85,22 @@ def prepare_by_platform(
         Switch().apply(model)
         _run(model, example_inputs)
         Switch(observe="", quantize="").apply(model)
+    return model
+
+
+@_keeping_modes
+def prepare_as_before(
+    model: nn.Module,
+    backend: Backend,
+    config: Mapping[str, Any],
+    custom_tracer: fx.Tracer | None,
+    freeze_bn: bool,
+    unhooked: Collection[str],
+) -> nn.Module:
+    """Return a prepared copy of ``model`` in which the hooks of the ``unhooked`` modules run but move no quantizer."""
+    parsed, model = Config.parse(config, function_name), _working_copy(model, None)
+    with hooks_set_aside(each for name, each in model.named_modules() if has_hooks(each) and name in unhooked):
+        _prepare_in_place(model, backend, parsed, custom_tracer, freeze_bn)
     return model
 
 

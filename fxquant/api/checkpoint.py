@@ -13,10 +13,12 @@ The file's metadata holds, under "fxquant", JSON with these keys (format 2):
     accuracy    what ``quantize`` measured, or null
     added       the modules that were put in after preparing
     roles       for each activation quantizer, the layers beside it (``custom_quantizer/roles.py``)
+    attributes  the plain attributes that the forwards read (``api/saved_attributes.py``)
+    unhooked    the traced modules that had no hooks when the quantizers were placed
 
 Under "fxquant_sha256" stands the checksum of that text and of all tensors (``utils/checksums.py``).
 
-Format 1 has no checksum, "accuracy", "added" or "roles", and other names for folded BNs and for the quantizers of
+Format 1 has no checksum and no key after "aliases", and other names for folded BNs and for the quantizers of
 untraced code. Those are converted as the state dict is loaded (``custom_quantizer/format1.py``).
 """
 
@@ -34,6 +36,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, fx, nn
 
+from fxquant.api.saved_attributes import attributes_of, warn_of_differences
 from fxquant.config import QuantizerSettings
 from fxquant.custom_quantizer.added import added_layers
 from fxquant.custom_quantizer.format1_tracing import trace_as_saved
@@ -42,7 +45,8 @@ from fxquant.custom_quantizer.record import record_of
 from fxquant.custom_quantizer.registry import get_backend
 from fxquant.custom_quantizer.roles import Role, follow_roles, roles_of
 from fxquant.errors import CheckpointError, ConfigError
-from fxquant.prepare_by_platform import prepare_by_platform
+from fxquant.graph.traced import live_regions
+from fxquant.prepare_by_platform import prepare_as_before
 from fxquant.scheme import QuantizeScheme
 from fxquant.utils.checksums import checksum
 from fxquant.utils.files import staged
@@ -85,6 +89,8 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         "accuracy": record.accuracy and dict(record.accuracy),
         "added": _added_modules(model, record.plan),
         "roles": roles_of(model),
+        "attributes": attributes_of(model),
+        "unhooked": _unhooked_modules(model),
     }
     try:
         text = json.dumps(recipe)
@@ -113,6 +119,11 @@ def _added_modules(model: nn.Module, plan: Plan) -> list[str]:
     return sorted({next(filter(is_new, ancestors)) for ancestors in paths})
 
 
+def _unhooked_modules(model: nn.Module) -> list[str]:
+    found = {module for _, live in live_regions(model) for module in live.watchable}
+    return [name for name, module in model.named_modules() if module in found]
+
+
 def load(
     float_model: nn.Module,
     path: str | os.PathLike[str],
@@ -133,7 +144,9 @@ def load(
     config = recipe["config"] | {"extra_passes": extra_passes}
     wrong_model = f"'{path}' was saved from another model than this {type(float_model).__name__}"
     try:
-        model = prepare_by_platform(float_model, backend, config, custom_tracer, freeze_bn=recipe["freeze_bn"])
+        model = prepare_as_before(
+            float_model, backend, config, custom_tracer, recipe["freeze_bn"], recipe.get("unhooked", ())
+        )
     except ConfigError as error:
         raise CheckpointError(f"{wrong_model}, or needs something registered first: {error}") from error
 
@@ -153,6 +166,7 @@ def load(
     for name, module in model.named_modules():
         module.training = name in training
     dataclasses.replace(record_of(model), accuracy=recipe.get("accuracy")).attach_to(model)
+    warn_of_differences(model, recipe.get("attributes", {}))
     return model
 
 

@@ -15,6 +15,7 @@ from fxquant.graph.ops import Kind
 from fxquant.graph.origin import note_operands
 from fxquant.graph.region import Region
 from fxquant.nn import QuantizedAttention, QuantizedLayer, QuantizedWeights
+from fxquant.nn.layer import weight_shape
 from fxquant.observer import RangeObserver
 from fxquant.utils.modules import device_of
 
@@ -89,7 +90,7 @@ class _Inserter:
         elif isinstance(layer, QuantizedLayer):
             if "weight_fake_quant" not in layer._modules:
                 equip_layer(layer, op, self.backend)
-                self.pool.restore(self.region, node, layer, "weight_fake_quant", op.weight)
+                self.pool.restore(self.region, node, layer, "weight_fake_quant", op.weight, weight_shape(layer))
             node.update_kwarg("planned", True)
             node.update_kwarg("source", self._source(node, op))
         elif op.weight is not None:

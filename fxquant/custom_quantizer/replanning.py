@@ -6,8 +6,7 @@ planned. The region then runs variants of its graph, and new layers stay in floa
 """
 
 import functools
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,7 +31,7 @@ from fxquant.graph.traced import go_live, install
 from fxquant.graph.tracer import CONSTANT
 from fxquant.nn import QuantizedLayer
 from fxquant.observer import RangeObserver
-from fxquant.utils.modules import CALL_HOOKS, has_hooks, join, own_modules, user_class
+from fxquant.utils.modules import has_hooks, hooks_set_aside, is_inserted, join, own_modules, user_class
 from fxquant.utils.ranges import quantizers
 from fxquant.utils.state import Switch, SwitchKeeper
 
@@ -63,7 +62,8 @@ class Replanner:
         if added:
             replace_graph_modules(root)
             canonicalize_norms(root)
-        with _hooks_set_aside(live.watchable):
+        # Hooks that came after preparing must not move quantizers, since they may be gone again before the export.
+        with hooks_set_aside(live.watchable):
             present = own_modules(root, live.opaque).items()
             closed = {join(live.path, path) for path, each in present if each in live.opaque and not module_op(each)}
             paths = {each: join(live.path, path) for path, each in present}
@@ -79,6 +79,7 @@ class Replanner:
     def _plan(self, live: LiveRegion, explorer: Explorer, region: Region, closed: set[str]) -> None:
         found, root = explorer.found, live.root
         switch, had_ranges = switch_of(root), any(each.calibrated for each in quantizers(root).values())
+        _take_over(live)
         before = set(root.modules())
         self.pool.release(set(own_modules(root).values()))
         for module in found.paths:
@@ -108,6 +109,24 @@ class Replanner:
     def apply_to(self, plan: Plan, path: str) -> Plan:
         """Return the model's plan with the changes to the region at ``path``."""
         return plan if self.revision is None else _revised(plan, path, self.untouched, self.revision)
+
+
+def _take_over(live: LiveRegion) -> None:
+    """Cut the links from the region's modules to the regions that they were taken or copied from.
+
+    Planning changes such a module, so a region that still holds it has to plan it again before its next call.
+    """
+    inside = set(live.root.modules())
+    for module in set(own_modules(live.root, live.opaque).values()) - (set(live.modules.values()) - live.lent):
+        link = vars(module).get("_link")
+        if link is not None and link.live.root not in inside:
+            link.live.guards.taken = module
+            link.live.lent.add(module)
+            del vars(module)["_link"]
+            if "_live" not in vars(module):  # The other region may keep some of its quantizers here.
+                for name in [name for name, child in module._modules.items() if is_inserted(child)]:
+                    del module._modules[name]
+    live.lent = set()
 
 
 def _hides_layers(module: nn.Module, found: Capture, known: set[nn.Module]) -> bool:
@@ -143,16 +162,3 @@ def switch_of(root: nn.Module) -> Switch:
     if model is None:
         return Switch(observe="", quantize="")
     return Switch("" if model.observing else None, "" if model.quantizing else None, model.deferred)
-
-
-@contextmanager
-def _hooks_set_aside(modules: list[nn.Module]) -> Iterator[None]:
-    """Hooks that came after preparing must not move quantizers, since they may be gone again before the export."""
-    kept = [(module, {kind: vars(module)[kind] for kind in CALL_HOOKS}) for module in modules]
-    try:
-        for module, hooks in kept:
-            vars(module).update({kind: type(each)() for kind, each in hooks.items()})
-        yield
-    finally:
-        for module, hooks in kept:
-            vars(module).update(hooks)

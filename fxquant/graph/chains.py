@@ -93,4 +93,6 @@ def _role(region: Region, node: Any, before: fx.Node) -> str | None:
         return None if not rounded else "iadd" if node.target is iadd else "add"
     if isinstance(module, FakeQuantize | RangeObserver):
         return "round" if isinstance(module, FakeQuantize) else "range"
+    if isinstance(module, nn.ReLU6) and region.kind(node) is not Kind.RELU6:
+        return None
     return "idle" if type(module) is nn.Identity else NAMES.get(type(module))

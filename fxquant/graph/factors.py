@@ -102,10 +102,14 @@ def drop_broken_factors(region: Region) -> None:
 
 
 def _cancels(region: Region, node: fx.Node, quantizer: FakeQuantize, in_sound_stream: bool) -> bool:
-    if quantizer.offset is not None:
-        readers: list[Any] = [region.called(each) for each in region.readers(node)]
-        if any(isinstance(each, QuantizedLayer) and (each.bias is None or each.bn is not None) for each in readers):
-            return False
+    layers: list[Any] = [
+        layer for each in region.readers(node) if isinstance(layer := region.called(each), QuantizedLayer)
+    ]
+    if quantizer.offset is not None and any(each.bias is None or each.bn is not None for each in layers):
+        return False
+    widths = {each.in_features if isinstance(each, nn.Linear) else each.in_channels for each in layers}
+    if quantizer.gain is not None and widths and quantizer.gain.numel() not in {1, *widths}:  # Channels were pruned.
+        return False
     gain = _lasting_gain(quantizer)
     gain_cancels = gain is None or quantizer.rescaling == "weights" or torch.allclose(gain, torch.ones_like(gain))
     return in_sound_stream or (quantizer.input_factor is None and gain_cancels)

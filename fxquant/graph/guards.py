@@ -1,14 +1,15 @@
 """Notices when a model no longer is what its graph was traced from.
 
-The tracer lists what the forward read. The guards keep a fingerprint of each such value, and the children of each
-module, and are checked before every call.
+The tracer lists what the forward read. The guards keep a fingerprint of each such value, the children of each
+module and the options of each single operation, and are checked before every call.
 """
 
+import copy
 import enum
 import functools
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -20,6 +21,13 @@ from fxquant.utils.modules import MODULE_STATE, is_inserted, user_class
 LITERALS = (type(None), bool, int, float, str)
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _MISSING, _FUNCTION = "<missing>", "<function>"
+# The attributes of torch's modules on which a plan depends. All others are only read when the module runs.
+_PLANNED_OPTIONS = (
+    *("in_features", "out_features", "in_channels", "out_channels", "num_features", "groups"),
+    *("kernel_size", "stride", "padding", "padding_mode", "dilation"),
+    *("inplace", "min_val", "max_val", "mode", "return_indices"),
+)
+_OPTION_TYPES = (int, float, str, tuple, list)
 
 
 @dataclass
@@ -47,9 +55,9 @@ class Reads:
 
 
 class Guards:
-    """``parents`` are the modules whose children must stay the same."""
+    """``parents`` are the modules whose children must stay the same, and ``operations`` those whose options must."""
 
-    def __init__(self, reads: Reads, parents: Iterable[nn.Module] = ()) -> None:
+    def __init__(self, reads: Reads, parents: Iterable[nn.Module] = (), operations: Collection[nn.Module] = ()) -> None:
         self.reads, self.names = reads, frozenset(reads.names)
         counted = not self.names.isdisjoint({"children", "named_children", "_modules"})
         self.children = [
@@ -67,9 +75,14 @@ class Guards:
         self.data_attributes = [each for each in self.attributes if _FUNCTION not in repr(each[2])]
         self.shapes = [(module, name, _shape(module, name)) for module, name in reads.shapes]
         self.settings = [(path, _setting(path)) for path in reads.settings]
+        self.options = [(module, options) for module in operations if (options := _options(module))]
+        self.norms = [module for module in operations if module._buffers.get("running_mean") is not None]
+        self.taken: nn.Module | None = None  # A module that another region has planned since.
 
     def change(self) -> tuple[nn.Module | None, str] | None:
         """Return the first thing that differs now, as its module, if it has one, and its name."""
+        if self.taken is not None:
+            return self.taken, ""
         for parent, children, counted, count in self.children:
             present = parent._modules
             for name, child in children.items():
@@ -86,6 +99,14 @@ class Guards:
         for path, value in self.settings:
             if _setting(path) != value:
                 return None, ".".join(path)
+        for module, options in self.options:
+            if torch.compiler.is_dynamo_compiling() or not options.items() <= module.__dict__.items():
+                for name, value in options.items():
+                    if getattr(module, name) != value:
+                        return module, name
+        for module in self.norms:
+            if "running_mean" in module._buffers and module._buffers["running_mean"] is None:
+                return module, "running_mean"
         return None
 
     def hold_for_twin(self, module: nn.Module, twin: nn.Module) -> bool:
@@ -105,6 +126,11 @@ class Guards:
 
 def _own_children(parent: nn.Module) -> dict[str, nn.Module | None]:
     return {name: child for name, child in parent._modules.items() if not is_inserted(child)}
+
+
+def _options(module: nn.Module) -> dict[str, object]:
+    state = vars(module)
+    return {name: copy.copy(state[name]) for name in _PLANNED_OPTIONS if isinstance(state.get(name), _OPTION_TYPES)}
 
 
 def _shape(module: nn.Module, name: str) -> tuple[int, ...] | None:

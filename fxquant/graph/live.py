@@ -21,6 +21,7 @@ from fxquant.errors import ConfigError
 from fxquant.graph.chains import grouped
 from fxquant.graph.guards import LITERALS, Guards, Reads
 from fxquant.graph.layout import use_channels_last
+from fxquant.graph.ops import module_op
 from fxquant.graph.origin import origin_of
 from fxquant.graph.primitives import is_primitive
 from fxquant.graph.program import Program
@@ -156,6 +157,7 @@ class LiveRegion:
         self.concrete_args = dict(region.concrete_args)
         self.fixed = region.fixed  # Why no other graph can be derived from the user's code, if so.
         self.shared = False  # Whether another region calls one of its layers too.
+        self.lent: set[nn.Module] = set()  # Its modules that another region has planned since.
         self.changed = False  # Whether the model has changed in a way that cannot be planned.
         self._variants: dict[Any, _Variant] = {}
         self._dynamic_arguments: dict[Scope, frozenset[int | str]] = {}
@@ -184,7 +186,8 @@ class LiveRegion:
     def watch(self, reads: Reads) -> None:
         """Take the model as it is now for unchanged."""
         modules = own_modules(self.root, self.opaque).values()
-        self.guards = Guards(reads, [each for each in modules if each not in self.opaque and not is_primitive(each)])
+        parents = [each for each in modules if each not in self.opaque and not is_primitive(each)]
+        self.guards = Guards(reads, parents, [each for each in modules if module_op(each) and each in reads.called])
         self._variants, self._dynamic_arguments = {}, {}
 
     def __getstate__(self) -> dict[str, Any]:

@@ -162,4 +162,6 @@ def module_op(module: nn.Module) -> Op | None:
         return None
     if isinstance(module, nn.Upsample) and module.mode == "nearest":
         return Op(Kind.UPSAMPLE)
+    if isinstance(module, nn.ReLU6) and (module.min_val, module.max_val) != (0, 6):
+        return Op(Kind.ACTIVATION)
     return _TABLE[base]

@@ -3,7 +3,7 @@
 import copy
 import functools
 import types
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -26,6 +26,19 @@ def join(*parts: str) -> str:
 def has_hooks(module: nn.Module) -> bool:
     forward = module._forward_pre_hooks or module._forward_hooks
     return bool(forward or module._backward_pre_hooks or module._backward_hooks)
+
+
+@contextmanager
+def hooks_set_aside(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Take the hooks off ``modules`` for a while."""
+    kept = [(module, {kind: vars(module)[kind] for kind in CALL_HOOKS}) for module in modules]
+    try:
+        for module, hooks in kept:
+            vars(module).update({kind: type(each)() for kind, each in hooks.items()})
+        yield
+    finally:
+        for module, hooks in kept:
+            vars(module).update(hooks)
 
 
 def is_unwatched(module: nn.Module) -> bool:

@@ -9,6 +9,9 @@ from fxquant.utils.modules import unwrap
 
 def outer_links(model: nn.Module) -> list[Any]:
     """Return the links (``graph/live.py``) that lead from modules in ``model`` to a traced module outside it."""
+    for module in list(model.modules()):
+        if (live := vars(module).get("_live")) is not None and live.root is module:
+            live.refresh()  # A part that was copied into the model still leads to where it came from.
     inside = set(model.modules())
     links = (vars(module).get("_link") for module in model.modules())
     return [link for link in links if link is not None and link.live.root not in inside]

@@ -78,6 +78,107 @@ def test_a_change_keeps_the_ranges_and_can_be_taken_back():
     assert torch.equal(prepared(x), before)
 
 
+def small(activation=nn.ReLU6):
+    return lively(nn.Sequential(cbr(3, 8, activation), cbr(8, 8), nn.Conv2d(8, 4, 1)))
+
+
+class Patches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Conv2d(3, 8, 4, 4), nn.Linear(8, 4)
+
+    def forward(self, x):
+        return self.head(self.embed(x).flatten(2).transpose(1, 2))
+
+
+class Overwriting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.act = nn.Conv2d(3, 8, 1), nn.ReLU(inplace=True)
+
+    def forward(self, x):
+        x = self.conv(x)
+        return self.act(x) + x
+
+
+def drop_statistics(model):
+    model[0][1].running_mean = model[0][1].running_var = None
+
+
+def drop_channels(model):
+    (conv, norm, _), reader = model[0], model[1][0]
+    conv.weight, reader.weight = nn.Parameter(conv.weight[:5].clone()), nn.Parameter(reader.weight[:, :5].clone())
+    for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+        tensor.data = tensor.data[:5].clone()
+    conv.out_channels = norm.num_features = reader.in_channels = 5
+
+
+def fuse_by_hand(model):
+    model[0][0], model[0][1] = nn.utils.fuse_conv_bn_eval(model[0][0], model[0][1]), nn.Identity()
+
+
+OPTIONS = {
+    "bound of ReLU6": (small, lambda model: setattr(model[0][2], "max_val", 0.5)),
+    "stride of patches": (lambda: Patches().eval(), lambda model: setattr(model.embed, "stride", (2, 2))),
+    "in place": (lambda: Overwriting().eval(), lambda model: setattr(model.act, "inplace", False)),
+    "no statistics": (small, drop_statistics),
+    "fewer channels": (lambda: small(nn.ReLU), drop_channels),
+    "copied block": (small, lambda model: model.insert(1, copy.deepcopy(model[1]))),
+    "copied layer": (small, fuse_by_hand),
+}
+
+
+@pytest.mark.parametrize("edit", OPTIONS)
+def test_a_change_to_a_single_operation_takes_effect(edit, tmp_path):
+    (build, change), x = OPTIONS[edit], images(8, 8)
+    prepared = fxquant.prepare_by_platform(model := build(), "onnxruntime")
+    fxquant.equalize(prepared)
+    fxquant.calibrate(prepared, [x], progress=False)
+    for each in (model, prepared):
+        change(each)
+    assert_equals_float(model, prepared, x)
+    fxquant.calibrate(prepared, [x], progress=False)
+    assert 20 < snr(model(x), prepared(x)) < 70
+    fxquant.save(prepared, tmp_path / "q.safetensors")
+    assert torch.equal(fxquant.load(model, tmp_path / "q.safetensors")(x), prepared(x))
+
+
+def test_a_layer_that_two_prepared_models_share_is_right_in_both():
+    floats, x = [small(), small(nn.ReLU)], images(4, 8)
+    prepared = [calibrated(each, batch=x) for each in floats]
+    for first, second in (floats, prepared):
+        second[0][0] = first[0][0]
+    for index in (1, 0, 1):
+        fxquant.disable_all(prepared[index])
+        assert snr(floats[index](x), prepared[index](x)) > 80
+
+
+def test_hooks_on_the_float_model_do_not_stop_loading(tmp_path):
+    model, x = small(), images(4, 8)
+    prepared = calibrated(model, batch=x)
+    for each in (model, prepared):
+        each[0][1].register_forward_hook(lambda module, args, result: result / 2)
+        each[1].register_forward_hook(lambda module, args, result: None)
+    fxquant.save(prepared, tmp_path / "q.safetensors")
+    assert torch.equal(fxquant.load(model, tmp_path / "q.safetensors")(x), prepared(x))
+
+
+def test_loading_names_the_attributes_that_differ(tmp_path, caplog):
+    model = lively(Tunable())
+    model.block[2] = nn.SiLU()
+    prepared = calibrated(model)
+    prepared.temperature, prepared.stem[1].eps, prepared.block[2] = 4.0, 0.5, nn.GELU()
+    fxquant.calibrate(prepared, [images()], progress=False)
+    fxquant.save(prepared, tmp_path / "q.safetensors")
+    fxquant.load(model, tmp_path / "q.safetensors")
+    for change in ("temperature was 4 and is 1", "stem.1.eps was 0.5 and is 1e-05", "block.2 was GELU and is SiLU"):
+        assert change in caplog.text
+    caplog.clear()
+    model.temperature, model.stem[1].eps, model.block[2] = 4, 0.5, nn.GELU()
+    fxquant.load(model, tmp_path / "q.safetensors")
+    assert not caplog.text
+
+
 def test_a_global_setting_takes_effect(monkeypatch):
     prepared, x = calibrated(lively(Tunable())), images()
     before = prepared(x)
