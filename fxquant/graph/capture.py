@@ -17,7 +17,7 @@ from fxquant.graph.region import Region
 from fxquant.graph.sources import replace_graph_modules
 from fxquant.graph.traced import TracedModule
 from fxquant.graph.tracer import Obstacle, SoundTracer
-from fxquant.graph.untraced import PythonCall, PythonForward
+from fxquant.graph.untraced import PythonCall, PythonForward, ReplacedForward
 from fxquant.utils.modules import extend, has_hooks, join, plain_attributes, user_class
 
 KeepPython = Callable[[nn.Module, str], str | None]  # Given a module and its path, a reason not to trace it.
@@ -214,4 +214,5 @@ def wrap_opaque_functions(
 def intercept(module: nn.Module, sites: nn.Module) -> None:
     """Send the products in the Python forward of ``module``, and in its other methods, to ``sites``."""
     path = attach(module, "sites", sites)
-    vars(extend(module, PythonForward))["_sites_path"] = path
+    mixin = ReplacedForward if "_own_forward" in vars(module) else PythonForward
+    vars(extend(module, mixin))["_sites_path"] = path

@@ -303,9 +303,31 @@ class PythonForward(nn.Module):
         return self.call_method("forward", *args, **kwargs)
 
     def call_method(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        state = vars(self)
-        forward = state.get(f"_own_{method}") or functools.partial(getattr(self.float_class, method), self)
-        return _uncompiled(_invoke_method)(self, method, forward, *args, **kwargs)
+        function = functools.partial(getattr(self.float_class, method), self)
+        return _uncompiled(_invoke_method)(self, method, function, *args, **kwargs)
+
+
+class ReplacedForward(PythonForward):
+    """Mixed into a module whose forward was replaced on the instance. That may go on to call the class's forward."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "float_class" in vars(cls):
+            cls.forward = _InstanceForward(cls.forward)  # type: ignore[method-assign]
+
+
+class _InstanceForward:
+    """Gives ``forward`` when it is read from the class, and the replacement when it is read from the module."""
+
+    def __init__(self, forward: Callable[..., Any]) -> None:
+        self.forward = forward
+
+    def __get__(self, module: nn.Module | None, cls: type | None = None) -> Callable[..., Any]:
+        if module is None:
+            return self.forward
+        own = vars(module)["_own_forward"]
+        call = functools.partial(_uncompiled(_invoke_method), module, "forward", own)
+        return functools.update_wrapper(call, own, updated=())  # Libraries look at signatures.
 
 
 def _entry_point(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
