@@ -5,6 +5,7 @@ followed by its children in order (as in a fused norm-dropout-activation), in tr
 """
 
 import copy
+import copyreg
 import functools
 import itertools
 from typing import Any
@@ -15,13 +16,13 @@ from torch import Tensor, fx, nn
 from fxquant.graph.isolation import isolated
 from fxquant.graph.ops import module_op
 from fxquant.nn.batch_norm import FrozenBatchNorm
-from fxquant.utils.modules import has_hooks, plain_attributes
+from fxquant.utils.modules import MODULE_STATE, has_hooks, plain_attributes, user_class
 
 _PLAIN = {nn.BatchNorm1d: 3, nn.BatchNorm2d: 4, nn.BatchNorm3d: 5, nn.SyncBatchNorm: 4}
 
 
 class NormThen(nn.Module):
-    """A batch norm, then the other children in order."""
+    """A batch norm, then the other children in order. It passes on the attributes and the state of that norm."""
 
     def forward(self, x: Tensor) -> Tensor:
         for name in self._steps:
@@ -35,6 +36,34 @@ class NormThen(nn.Module):
             if name.startswith("_"):
                 raise
             return getattr(self._modules["norm"], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        norm = self._modules.get("norm")
+        if norm is not None and not hasattr(nn.Module, name) and name not in MODULE_STATE and name in dir(norm):
+            setattr(norm, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        for name in (*vars(self.norm)["_parameters"], *vars(self.norm)["_buffers"]):
+            if prefix + name in state_dict:  # The state is the float model's.
+                state_dict[f"{prefix}norm.{name}"] = state_dict.pop(prefix + name)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+class _DerivedClass(type):
+    """The class of the classes that ``_derived`` makes. They pickle by their bases."""
+
+
+@functools.cache
+def _derived(behaviour: type, original: type) -> Any:
+    """Return a class that computes as ``behaviour`` does and passes ``isinstance`` for ``original``."""
+    if type(original) is not type:
+        return behaviour
+    return _DerivedClass(original.__name__, (behaviour, original), {"__module__": original.__module__})
+
+
+copyreg.pickle(_DerivedClass, lambda cls: (_derived, cls.__bases__))
 
 
 def canonicalize_norms(model: nn.Module) -> None:
@@ -56,14 +85,17 @@ def _convert(module: Any) -> None:
     plain = next((cls for cls in _PLAIN if isinstance(module, cls)), FrozenBatchNorm)
     vars(module).setdefault("eps", 1e-5)
     vars(module).setdefault("num_features", len(module.running_var))
+    # A library finds its frozen norms by their class, to unfreeze them. It finds the others by torch's.
+    original: type = user_class(module)
+    is_frozen = plain is FrozenBatchNorm
     if not module._modules:
-        module.__class__ = plain
+        module.__class__ = _derived(plain, original) if is_frozen else plain
         return
     norm: Any = object.__new__(plain)
     vars(norm).update(vars(module), _modules={})
     children, training = dict(module._modules), module.training
     vars(module).clear()
-    module.__class__ = NormThen
+    module.__class__ = _derived(NormThen, original) if is_frozen else NormThen
     nn.Module.__init__(module)
     module._modules.update({"norm": norm, **children})
     module._steps, module.training = tuple(module._modules), training

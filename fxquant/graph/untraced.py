@@ -313,7 +313,7 @@ class ReplacedForward(PythonForward):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if "float_class" in vars(cls):
-            cls.forward = _InstanceForward(cls.forward)  # type: ignore[method-assign]
+            cls.forward = _InstanceForward(cls.forward)  # type: ignore[method-assign,assignment]
 
 
 class _InstanceForward:

@@ -39,7 +39,8 @@ def is_fixed(norm: nn.Module) -> bool:
 
 def freeze(norm: nn.Module) -> None:
     """Fix the statistics of a batch norm, in place. Its weight and bias go on training."""
-    norm.__class__ = FrozenBatchNorm
+    if not isinstance(norm, FrozenBatchNorm):
+        norm.__class__ = FrozenBatchNorm
 
 
 def scale_and_shift(norm: Any, statistics: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:

@@ -2,9 +2,11 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import timm
+import timm.utils
 import torch
 import torchvision
 from torch import fx, nn
@@ -193,6 +195,31 @@ def test_switches_of_a_fused_norm():
     before = copy.deepcopy(prepared.state_dict())
     prepared(5 * images())
     assert all(torch.equal(value, before[name]) for name, value in prepared.state_dict().items() if "running" in name)
+
+
+def with_library_norms():
+    layers = nn.Conv2d(3, 8, 1), timm.layers.BatchNormAct2d(8), nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8)
+    return lively(nn.Sequential(*layers, nn.Conv2d(8, 4, 1)))
+
+
+def test_a_norm_with_an_activation_takes_attributes_and_float_weights():
+    model, other, x = with_library_norms(), with_library_norms(), images(4, 8)
+    prepared = calibrated(model, batch=x)
+    for each in (model, prepared):
+        each[1].eps = 0.5
+        assert not each.load_state_dict(other.state_dict(), strict=False).unexpected_keys
+    assert_equals_float(model, prepared, x)
+
+
+def test_a_library_can_unfreeze_its_frozen_norms():
+    model, x = with_library_norms(), images(4, 8)
+    timm.utils.freeze(model)
+    prepared = pickle.loads(pickle.dumps(calibrated(model, batch=x)))
+    assert prepared[0].bn is not None and prepared[2].bn is not None
+    fxquant.disable_all(prepared)
+    for each in (model, prepared):
+        timm.utils.unfreeze(each)
+    assert snr(model.train()(x), prepared.train()(x)) > 80
 
 
 def test_a_new_head_is_quantized_trained_saved_and_exported(tmp_path):

@@ -79,7 +79,8 @@ class Doubling(torchvision.ops.FrozenBatchNorm2d):
 def test_other_libraries_norms_are_known_by_what_they_compute():
     model = nn.Sequential(timm.layers.BatchNormAct2d(8), torchvision.ops.FrozenBatchNorm2d(8), Ghost(8), Doubling(8))
     canonicalize_norms(model)
-    assert [type(each) for each in (model[0].norm, *model[1:])] == [nn.BatchNorm2d, FrozenBatchNorm, Ghost, Doubling]
+    assert [type(each) for each in (model[0].norm, *model[2:])] == [nn.BatchNorm2d, Ghost, Doubling]
+    assert type(model[1]).__bases__ == (FrozenBatchNorm, torchvision.ops.FrozenBatchNorm2d)
 
 
 class ConvolutionInputs(TorchDispatchMode):
