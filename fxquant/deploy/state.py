@@ -85,7 +85,7 @@ def with_state(model: nn.Module, call: ExampleCall) -> ExampleCall:
         flat.context = lambda: reads
     second, after = flat.run(call.inputs), _snapshots(model)
     registered = {path for path, _, is_registered in _attributes(model) if is_registered}
-    state, first_values, notes = {}, {}, list(call.notes)
+    state, first_values, notes = {}, dict[str, Tensor](), list(call.notes)
     for path in [each for each in templates if each in after]:
         then, now = before[path], after[path]
         replaced = [each for each in then.replaced(now) if path in registered or id(then.tensors[each][0]) in reads.ids]
@@ -99,7 +99,7 @@ def with_state(model: nn.Module, call: ExampleCall) -> ExampleCall:
                 )
     if counters := [each for path in before if path in after for each in before[path].counted(after[path])]:
         notes.append(f"The model changes the Python number {counters[0]!r} in each call. The file has one value of it.")
-    inputs, starting = dict(call.inputs), {}
+    inputs, starting = dict(call.inputs), dict[str, Tensor]()
     for path, tensor in tensors_in(state, ""):
         inputs[name := f"{path}_state" if path in inputs else path] = tensor.detach()
         starting |= {name: first_values[path]} if path in first_values else {}

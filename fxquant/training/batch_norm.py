@@ -1,6 +1,5 @@
 """Freezing, merging and re-estimating the batch norms of a prepared model. All work in place."""
 
-import functools
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
@@ -66,7 +65,6 @@ class _Estimating(nn.Module):
         return F.batch_norm(input, self.running_mean, self.running_var, self.weight, self.bias, True, share, self.eps)
 
 
-@functools.cache
 def _estimating_class(original: type) -> type:
     """Return ``_Estimating`` under the identity of a BN's class, so that a traced graph sees no change in the model."""
     return type(original.__name__, (_Estimating,), {"float_class": original})
