@@ -1,11 +1,16 @@
+import functools
+
 import pytest
 import torch
 from hypothesis import settings
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from fxquant.utils.compiler import Kernel
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+# torch builds its table of operators anew for each export, which is half the time of a small one.
+ONNXRegistry.from_torchlib = functools.cache(ONNXRegistry.from_torchlib)
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,6 @@ import functools
 
 import onnx
 import pytest
-import timm
 import torch
 import torchvision
 
@@ -16,9 +15,10 @@ from tests.ptq.models import Transformer
 
 TABLES = ["SNPE", "PPLW8A16", "PPLCUDA", "Vitis", "Tengine_u8", "NNIE", "STPU"]
 OTHERS = ["ONNX_QNN", "Tensorrt_NLP", "Academic_NLP"]
+STAGES = [[1, 16, 1, 1], [6, 24, 2, 2], [6, 32, 2, 2]]  # Each kind of block in MobileNetV2.
 BUILDERS = {
     "resnet18": torchvision.models.resnet18,
-    "mobilenet_v2": lambda: timm.create_model("mobilenetv2_035", num_classes=16),
+    "mobilenet_v2": lambda: torchvision.models.mobilenet_v2(num_classes=16, inverted_residual_setting=STAGES),
     "unet": UNet,
 }
 
