@@ -10,7 +10,7 @@ from fxquant.utils.compiler import Kernel
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 # torch builds its table of operators anew for each export, which is half the time of a small one.
-ONNXRegistry.from_torchlib = functools.cache(ONNXRegistry.from_torchlib)
+ONNXRegistry.from_torchlib = staticmethod(functools.cache(ONNXRegistry.from_torchlib))
 
 
 @pytest.fixture(autouse=True)
