@@ -25,6 +25,7 @@ def strip(marked: MarkedModel, highest_code: int | None = None) -> Stripped:
     marked = marked.copy()
     editor = Editor(marked.model)
     tensors = []
+    repeats = _second_roundings(marked)
     for node, marker in marked.marked_nodes():
         value = node.inputs[0] if marker.value is None else editor.constant(marker.name, marker.value)
         assert value is not None and marker.grid is not None
@@ -32,6 +33,21 @@ def strip(marked: MarkedModel, highest_code: int | None = None) -> Stripped:
             value = editor.clip(node, marker.name, value, marker.grid)
         if marker.role is Role.RANGE and marker.gain is not None:
             tensors.append((there_and_back(editor, node, marker, value), marker))
+        elif node in repeats and value is node.inputs[0]:
+            editor.replace(node, value)
         else:
             tensors.append((editor.replace(node, value), marker))
     return Stripped(editor, tensors)
+
+
+def _second_roundings(marked: MarkedModel) -> set[ir.Node]:
+    """Return the markers that round a rounded tensor. A table has one range for it, and the first bounds its values."""
+    rounded: set[ir.Value | None] = set()
+    found = set()
+    for node, marker in marked.marked_nodes():
+        rounds, was_rounded = marker.role is Role.ACTIVATION, not rounded.isdisjoint(node.inputs)
+        if rounds and was_rounded:
+            found.add(node)
+        if rounds or (was_rounded and marker.gain is None):
+            rounded.add(node.outputs[0])
+    return found

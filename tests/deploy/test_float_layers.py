@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from fxquant.runtime import load_runtime
+from fxquant.runtime import load_runtime, read_table
 from tests.helpers import activation_quantizers, calibrated, cbr, export, images, lively, snr
 
 
@@ -36,3 +36,20 @@ def test_a_tensor_that_is_rounded_twice_keeps_both_grids_in_a_plain_session(tmp_
         quantizer.scale.data *= 0.6 + torch.rand(1)
     session = load_runtime("onnxruntime").InferenceSession(export(prepared, tmp_path, x).onnx)
     assert snr(prepared(x), torch.from_numpy(session.run(None, {session.get_inputs()[0].name: x.numpy()})[0])) > 55
+
+
+def test_a_tensor_that_is_rounded_twice_has_its_first_range_in_the_table(tmp_path):
+    class Branches(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem, self.side, self.checked = cbr(3, 8), nn.Conv2d(8, 8, 1), Checked()
+
+        def forward(self, x):
+            x = self.stem(x)
+            return self.side(x), self.checked(x + 0), self.checked(x)
+
+    prepared = calibrated(lively(Branches()), "tensorrt_dla")
+    for name, quantizer in activation_quantizers(prepared).items():
+        quantizer.scale.data *= 4 if name.startswith("checked") else 1
+    table = read_table(export(prepared, tmp_path, images()).calibration_cache)
+    assert table["relu"] == pytest.approx(prepared.stem_0_post_act_fake_quantizer.scale.item())
