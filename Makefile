@@ -33,8 +33,10 @@ bench: $(VENV)/.bench
 	$(PYTHON) -m benchmarks.placement
 	$(PYTHON) benchmarks/sentiment.py
 	$(PYTHON) benchmarks/sweep.py
+	$(PYTHON) -m benchmarks.random_models
 ifdef PHOTOS
 	$(PYTHON) benchmarks/observers.py "$(PHOTOS)"
+	$(PYTHON) -m benchmarks.saturation "$(PHOTOS)"
 	$(PYTHON) benchmarks/tensorrt_routes.py "$(PHOTOS)"
 	$(PYTHON) benchmarks/tensorrt_routes.py "$(PHOTOS)" --quantize --models mobilenetv3_large_100.ra_in1k efficientnet_b0.ra_in1k
 	$(PYTHON) benchmarks/ptq.py "$(PHOTOS)" out/ptq
