@@ -94,7 +94,7 @@ def test_other_threads_notice_nothing():
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_an_interrupt_leaves_torch_as_it_was():
+def test_an_interrupt_leaves_torch_as_it_was(request):
     class Interrupts(Residual):
         def forward(self, x):
             signal.raise_signal(signal.SIGINT)
@@ -104,6 +104,8 @@ def test_an_interrupt_leaves_torch_as_it_was():
     before = torch_state()
     if threading.current_thread() is not threading.main_thread():
         pytest.skip("Only the main thread gets signals.")
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     with pytest.raises(KeyboardInterrupt):
         fxquant.prepare_by_platform(Interrupts(), "tensorrt")
     assert torch_state() == before and prepare()(images()).shape == (4, 10)
