@@ -28,6 +28,7 @@ _NAMES = {
     "errors": "FxquantError",
     "fake_quantize": "set_kernel_mode",
     "graph": "Kind register_op",
+    "utils.lowering": "set_acceleration",
     "ptq": "calibrate correct_bias equalize round_weights search_ranges",
     "runtime": "build_engine compile_aot replay_table table_to_qdq",
     "scheme": "QuantizeScheme",

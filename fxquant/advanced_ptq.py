@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from fxquant.errors import unknown
+from fxquant.nn.switches import Switch
 from fxquant.ptq.calibration import Forward
 from fxquant.ptq.probes import require_quantizing
 from fxquant.ptq.recipe import Recipe
@@ -15,7 +16,6 @@ from fxquant.ptq.resume import Journal
 from fxquant.ptq.sample import Sample
 from fxquant.utils.autocast import outside_autocast
 from fxquant.utils.modules import copy_model, unwrap
-from fxquant.utils.state import Switch
 
 
 @torch.inference_mode(False)

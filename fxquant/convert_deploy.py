@@ -24,11 +24,11 @@ from fxquant.deploy.verification import Verification, verify_call
 from fxquant.deploy.verification.verify import check_float_model
 from fxquant.deploy.writers import WRITERS, Job
 from fxquant.errors import ExportError, VerificationError, unknown
+from fxquant.nn.parts import standalone
 from fxquant.runtime import format_calibration_cache
 from fxquant.training import convert_merge_bn
 from fxquant.utils.files import check_file_name, staged
 from fxquant.utils.logger import logger
-from fxquant.utils.parts import standalone
 
 __all__ = ["DeployResult", "convert_deploy", "convert_merge_bn", "convert_onnx"]
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import fx, nn
 
+import fxquant.accel.chains  # noqa: F401 (It registers the lowering of graphs.)
 from fxquant.config import Config
 from fxquant.custom_quantizer.adapters import follow_unloading
 from fxquant.custom_quantizer.again import Preparer
@@ -25,10 +26,10 @@ from fxquant.graph.ops import module_op
 from fxquant.graph.options import CustomedTracer, capture_as_configured
 from fxquant.graph.traced import go_live
 from fxquant.nn.batch_norm import freeze
+from fxquant.nn.switches import Switch
 from fxquant.training.batch_norm import batch_norms, convert_merge_bn
 from fxquant.utils.batches import run_batch
 from fxquant.utils.modules import copy_model, evaluating, has_hooks, hooks_set_aside, unwrap
-from fxquant.utils.state import Switch
 
 __all__ = [
     "BackendType",

@@ -1,4 +1,4 @@
-"""Number formats: a scheme says which integers exist, a grid says where they lie on the real line."""
+"""A scheme says which codes exist, and a grid says where they lie on the real line."""
 
 from dataclasses import dataclass, fields, replace
 
@@ -6,17 +6,17 @@ import torch
 from torch import Tensor
 
 from fxquant.errors import ConfigError, unknown
+from fxquant.formats import FORMATS, NumberFormat
 
 # A range below SMALLEST_SCALE is dead. It gets a step so much wider that all its codes are zero, which a runtime
 # that derives weight scales by itself reproduces. Products of two such steps are still normal float32 values.
 SMALLEST_SCALE = 2.0**-40
 _DEAD_STEP = 2.0**-30
-_LARGEST = {"int": 0, "fp8": 448, "log": 246}  # In units of the scale. The last is just above 2^(127/16).
 
 
 @dataclass(frozen=True)
 class QuantizeScheme:
-    """A number format.
+    """How a tensor is quantized: a number format, a width, and which elements share a scale.
 
     Symmetric codes span -2^(bit-1)..2^(bit-1)-1 with zero point 0, and ``symmetric_range`` drops the lowest one.
     Asymmetric codes span 0..2^bit-1 with a free zero point; ``unsigned`` is that span with zero point 0.
@@ -45,12 +45,16 @@ class QuantizeScheme:
             if field.type in (bool, bool | None) and value not in (True, False, field.default):
                 raise ConfigError(f"{field.name!r} must be True or False, not {value!r}.")
 
-        if self.number not in _LARGEST:
-            raise unknown("number format", self.number, _LARGEST)
-        if self.number != "int" and (self.bit != 8 or not self.signed):
-            raise ConfigError(f"The {self.number!r} format is signed and symmetric, with 8 bits. Leave those keys out.")
+        if self.number not in FORMATS:
+            raise unknown("number format", self.number, FORMATS)
+        if (bit := self.format.bit) and (self.bit != bit or not self.signed):
+            raise ConfigError(f"The {self.number!r} format is signed and symmetric, with {bit} bits. Set no other.")
         if type(self.block_size) is not int or self.block_size < 0:
             raise ConfigError(f"'block_size' must be a whole number, or 0 for none, not {self.block_size!r}.")
+
+    @property
+    def format(self) -> NumberFormat:
+        return FORMATS[self.number]
 
     @property
     def signed(self) -> bool:
@@ -58,24 +62,22 @@ class QuantizeScheme:
 
     @property
     def is_int8(self) -> bool:
-        return self.signed and self.bit == 8 and self.number == "int"
+        return self.signed and self.bit == 8 and self.format.is_integer
 
     @property
     def quant_min(self) -> int:
-        if self.number != "int":
-            return -self.quant_max
-        return -(2 ** (self.bit - 1)) + int(self.symmetric_range) if self.signed else 0
+        return self.format.code_range(self.bit, self.signed, self.symmetric_range)[0]
 
     @property
     def quant_max(self) -> int:
-        return _LARGEST[self.number] or 2 ** (self.bit - int(self.signed)) - 1
+        return self.format.code_range(self.bit, self.signed, self.symmetric_range)[1]
 
     def fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-        """The scale and zero point of the finest grid that covers ``low..high`` and zero, elementwise."""
+        """Return the scale and zero point of the finest grid that covers ``low..high`` and zero, elementwise."""
         span = torch.maximum(-low, high) if self.symmetry else high.clamp(min=0) - low.clamp(max=0)
         scale = usable_scale(span / self.quant_max)
-        if self.number == "log":
-            scale = torch.exp2(((16 * (scale * self.quant_max).log2()).round() - 127) / 16)
+        if not self.format.takes_any_scale:
+            scale = self.format.usable_scale(scale)
         elif self.pot_scale:
             scale = torch.exp2(scale.log2().ceil())
         if self.symmetry:
@@ -87,14 +89,14 @@ class QuantizeScheme:
 
     def __str__(self) -> str:
         traits = [f"{'int' if self.signed else 'uint'}{self.bit}"]
-        traits = traits if self.number == "int" else [self.number]
+        traits = traits if self.format.is_integer else [self.number]
         traits += ["asymmetric"] * (not self.symmetry)
         traits += [f"in blocks of {self.block_size}"] if self.block_size else ["per channel"] * self.per_channel
         return " ".join(traits + ["power of two"] * self.pot_scale)
 
 
 def usable_scale(scale: Tensor) -> Tensor:
-    """``scale`` with zero and vanishing entries made safe to divide by."""
+    """Return ``scale`` with zero and vanishing entries made safe to divide by."""
     return scale.masked_fill(scale < SMALLEST_SCALE, _DEAD_STEP)
 
 
@@ -103,9 +105,8 @@ class Grid:
     """The values ``scale * (code - zero_point)`` for integer codes in ``quant_min..quant_max``.
 
     ``scale`` and ``zero_point`` have shape [1], or [channels] along ``axis``.
-    With ``block_size`` they have the weight's shape, with ``axis`` shorter by that factor. If ``number`` is not "int",
-    the codes are the values of that format.
-    Export and analysis know a quantizer only through its grid.
+    With ``block_size`` they have the weight's shape, with ``axis`` shorter by that factor. The codes of a format
+    that is not integer are its values. Export and analysis know a quantizer only through its grid.
     """
 
     scale: Tensor
@@ -117,12 +118,16 @@ class Grid:
     block_size: int = 0
     ties_up: bool = False
 
+    @property
+    def format(self) -> NumberFormat:
+        return FORMATS[self.number]
+
     def trained_by(self, surrogate: Tensor) -> "Grid":
-        """The same grid, whose scale passes its gradient to ``surrogate``."""
+        """Return the same grid, whose scale passes its gradient to ``surrogate``."""
         return replace(self, scale=self.scale + (surrogate - surrogate.detach()).reshape(self.scale.shape))
 
     def broadcast(self, rank: int) -> tuple[Tensor, Tensor, Tensor]:
-        """The scale, and the lowest and highest code less the zero point, shaped for a tensor of ``rank``."""
+        """Return the scale, and the lowest and highest code less the zero point, shaped for a tensor of ``rank``."""
         zero_point = self._spread(self.zero_point, rank)
         return self._spread(self.scale, rank), self.quant_min - zero_point, self.quant_max - zero_point
 
@@ -132,25 +137,18 @@ class Grid:
         )
 
     def nearest(self, steps: Tensor) -> Tensor:
-        """The value of the format that is nearest to each of ``steps``, which lie within its range."""
-        if self.number == "fp8":
-            return steps.to(torch.float8_e4m3fn).to(steps.dtype)
-        if self.number == "int":
-            return (steps + 0.5).floor() if self.ties_up else steps.round()
-        # Magnitudes are 2^(k/16) for k = 0..127. The negative k = 0 stands for zero.
-        exponent, lowest = 16 * steps.abs().log2(), (steps < 0).to(steps.dtype)
-        magnitude = torch.exp2(exponent.round().clamp(max=127).maximum(lowest) / 16)
-        return torch.where(exponent > lowest - 16, magnitude * steps.sign(), 0)
+        """Return the value of the format that is nearest to each of ``steps``, which lie within its range."""
+        return self.format.nearest(steps, self)
 
     def codes(self, x: Tensor) -> Tensor:
-        """The code of each element of ``x``: int32, or float for the formats that are not integers."""
+        """Return the code of each element of ``x``: int32, or float for the formats that are not integers."""
         scale, low, high = self.broadcast(x.dim())
         codes = self.nearest((x / scale).clamp(low, high)) + self._spread(self.zero_point, x.dim())
-        return codes.to(torch.int32) if self.number == "int" else codes
+        return codes.to(torch.int32) if self.format.is_integer else codes
 
 
 def along(values: Tensor, axis: int | None, rank: int) -> Tensor:
-    """A vector reshaped to lie along ``axis`` of a tensor of ``rank``."""
+    """Return a vector reshaped to lie along ``axis`` of a tensor of ``rank``."""
     shape = [1] * rank
     if axis is not None:
         shape[axis] = -1

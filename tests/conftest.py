@@ -5,7 +5,7 @@ import torch
 from hypothesis import settings
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
-from fxquant.utils.compiler import Kernel
+from fxquant.accel.compiler import Kernel
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")

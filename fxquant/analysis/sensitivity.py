@@ -175,7 +175,7 @@ def at_width(x: Tensor, quantizer: FakeQuantize, bit: int | None) -> Tensor:
         return type(quantizer).quantize(quantizer, x)
     scheme, axis = dataclasses.replace(quantizer.scheme, bit=bit), quantizer.axis
     observer = MSEObserver if quantizer.needs_calibration else type(quantizer.activation_post_process)
-    if scheme.block_size or scheme.number != "int":
+    if scheme.block_size or not scheme.format.is_integer:
         raise ConfigError(f"Only plain integer schemes have other widths, and not {quantizer.scheme}.")
     watcher = observer(scheme, axis, quantizer.scale.numel()).to(x.device)
     watcher(x)

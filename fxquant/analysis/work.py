@@ -10,9 +10,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from fxquant.fake_quantize import FakeQuantize
-from fxquant.graph.ops import PRODUCTS, Kind, function_op
+from fxquant.graph.ops import function_op
+from fxquant.kinds import PRODUCTS, Kind
+from fxquant.nn.interception import overriding
 from fxquant.nn.weights import Operands
-from fxquant.ptq.probes import LayerCall, activation_quantizers, intercepting_layers, overriding
+from fxquant.ptq.probes import LayerCall, activation_quantizers, intercepting_layers
 from fxquant.ptq.sample import Chunk
 from fxquant.utils.modules import evaluating
 

@@ -20,10 +20,11 @@ from fxquant.custom_quantizer.record import record_of
 from fxquant.custom_quantizer.rules import highest_precision
 from fxquant.custom_quantizer.sites import Site
 from fxquant.fake_quantize import FakeQuantize
-from fxquant.graph.ops import Kind
 from fxquant.graph.traced import regions_of
+from fxquant.kinds import Kind
+from fxquant.nn.interception import overriding
 from fxquant.nn.weights import Operands
-from fxquant.ptq.probes import LayerCall, intercepting_layers, overriding
+from fxquant.ptq.probes import LayerCall, intercepting_layers
 from fxquant.ptq.sample import Sample
 from fxquant.ptq.validation import improves, mean_error
 

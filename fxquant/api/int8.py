@@ -23,10 +23,10 @@ from fxquant.deploy.inputs import ExampleCall, by_parameter, positional_paramete
 from fxquant.deploy.interface import Interface
 from fxquant.deploy.state import with_state
 from fxquant.errors import CheckpointError, ConfigError, ExportError
+from fxquant.nn.parts import standalone
 from fxquant.runtime import Runner, create_runner
 from fxquant.runtime.onnx_files import load_model
 from fxquant.utils.files import staged
-from fxquant.utils.parts import standalone
 from fxquant.utils.trees import leaves_in, named_outputs, named_tensors
 
 _KEY = "fxquant.module"

@@ -6,8 +6,9 @@ from torch import nn
 
 from fxquant.custom_quantizer.plan import OpPlan, Plan
 from fxquant.custom_quantizer.sites import Sites
-from fxquant.graph.ops import LAYERS, module_op
+from fxquant.graph.ops import module_op
 from fxquant.graph.untraced import is_added_layer
+from fxquant.kinds import LAYERS
 from fxquant.nn import QuantizedLayer
 
 

@@ -4,7 +4,8 @@ import enum
 from dataclasses import dataclass
 
 from fxquant.config import QuantizerSettings
-from fxquant.graph.ops import PRODUCTS, Kind
+from fxquant.formats import FORMATS
+from fxquant.kinds import PRODUCTS, Kind
 from fxquant.scheme import QuantizeScheme
 
 
@@ -57,7 +58,7 @@ class Limits:
         return " and ".join(remedy for remedy, broken in faults.items() if broken) or None
 
 
-_ANYTHING = Limits(numbers=("int", "fp8", "log"), blocks=True)
+_ANYTHING = Limits(numbers=tuple(FORMATS), blocks=True)
 
 
 @dataclass(frozen=True)

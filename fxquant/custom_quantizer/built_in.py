@@ -5,7 +5,7 @@ from typing import Any
 
 from fxquant.config import QuantizerSettings
 from fxquant.custom_quantizer.backends import Backend, Limits
-from fxquant.graph.ops import PRODUCTS, Kind
+from fxquant.kinds import PRODUCTS, Kind
 from fxquant.scheme import QuantizeScheme
 
 _REARRANGES = frozenset({Kind.MAX_POOL, Kind.RESHAPE, Kind.UPSAMPLE, Kind.DROPOUT, Kind.DROP_PATH})

@@ -11,9 +11,9 @@ from fxquant.custom_quantizer.factory import build_quantizer
 from fxquant.custom_quantizer.plan import OpPlan, RegionPlan, TensorPlan
 from fxquant.custom_quantizer.pool import Pool
 from fxquant.graph.aliasing import snapshot
-from fxquant.graph.ops import Kind
 from fxquant.graph.origin import note_operands
 from fxquant.graph.region import Region
+from fxquant.kinds import Kind
 from fxquant.nn import QuantizedAttention, QuantizedLayer, QuantizedWeights
 from fxquant.nn.layer import weight_shape
 from fxquant.observer import RangeObserver

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxquant.custom_quantizer.plan import TensorPlan
-from fxquant.graph.ops import ALIASING, ARITHMETIC, PRODUCTS, Kind
 from fxquant.graph.region import Region
+from fxquant.kinds import ALIASING, ARITHMETIC, PRODUCTS, Kind
 from fxquant.observer.masks import SENTINEL, Masks
 
 _MILD_SENTINEL = 100.0  # Swin's, which is enough before a softmax.

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from fxquant.errors import CheckpointError
 from fxquant.fake_quantize import FakeQuantize
+from fxquant.nn.ranges import quantizers
+from fxquant.nn.switches import Switch, SwitchKeeper
 from fxquant.utils.logger import logger
 from fxquant.utils.modules import join
-from fxquant.utils.ranges import quantizers
-from fxquant.utils.state import Switch, SwitchKeeper
 
 _REMEDY = "Call fxquant.calibrate(model, batches) with data, or a forward=, that takes this path."
 

@@ -19,11 +19,11 @@ from fxquant.graph.aliasing import resolve_in_place
 from fxquant.graph.capture import Capture, intercept, wrap_opaque_functions
 from fxquant.graph.constants import constant_values
 from fxquant.graph.fuse import fuse
-from fxquant.graph.layout import use_channels_last
-from fxquant.graph.ops import ARITHMETIC, LAYERS, PRODUCTS, Kind, module_op
+from fxquant.graph.ops import module_op
 from fxquant.graph.patches import patches_as_products
 from fxquant.graph.simplify import remove_unused_reads
 from fxquant.graph.untraced import FloatLayer
+from fxquant.kinds import ARITHMETIC, LAYERS, PRODUCTS, Kind
 from fxquant.nn.layer import QuantizedLayer, weight_axis, weight_shape
 from fxquant.utils.modules import device_of, extend, join
 
@@ -69,7 +69,6 @@ def quantize_capture(found: Capture, rules: Rules, placement: Placement) -> Plan
             untraced.append(Untraced(join(owner, call.function.__name__), "it is an fx.wrap function"))
         plan = plan_region(region, rules, constants, edges)
         insert(region, plan, rules.backend, pool)
-        use_channels_last(region)
         ops += plan.ops
         tensors += [replace(tensor, name=join(region.path, tensor.name)) for tensor in plan.tensors]
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from fxquant.config import QuantizerSettings
-from fxquant.graph.ops import Kind
+from fxquant.kinds import Kind
 from fxquant.observer.masks import Masks
 from fxquant.utils.tables import Tabular
 

@@ -12,8 +12,8 @@ from fxquant.custom_quantizer.masks import MaskFlow
 from fxquant.custom_quantizer.plan import OpPlan, RegionPlan, TensorPlan
 from fxquant.custom_quantizer.rules import LayerSettings, Rules, function_name
 from fxquant.custom_quantizer.sharing import Demands, group_tensors
-from fxquant.graph.ops import ALIASING, PRODUCTS, Kind
 from fxquant.graph.region import Region
+from fxquant.kinds import ALIASING, PRODUCTS, Kind
 from fxquant.nn.layer import QuantizedLayer, weight_axis, weight_shape
 from fxquant.utils.modules import join
 

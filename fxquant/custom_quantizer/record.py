@@ -14,8 +14,8 @@ from fxquant.custom_quantizer.rules import Rules
 from fxquant.custom_quantizer.sites import Sites
 from fxquant.errors import ConfigError
 from fxquant.graph.traced import live_regions
+from fxquant.nn.parts import standalone
 from fxquant.utils.modules import unwrap
-from fxquant.utils.parts import standalone
 
 _ATTRIBUTE = "_fxquant_record"
 

@@ -22,18 +22,19 @@ from fxquant.graph.capture import Capture, Explorer
 from fxquant.graph.factors import drop_broken_factors
 from fxquant.graph.live import LiveRegion
 from fxquant.graph.norms import canonicalize_norms
-from fxquant.graph.ops import LAYERS, module_op
+from fxquant.graph.ops import module_op
 from fxquant.graph.options import listed_leaves
 from fxquant.graph.region import Region
 from fxquant.graph.simplify import simplify
 from fxquant.graph.sources import replace_graph_modules
 from fxquant.graph.traced import go_live, install
 from fxquant.graph.tracer import CONSTANT
+from fxquant.kinds import LAYERS
 from fxquant.nn import QuantizedLayer
+from fxquant.nn.ranges import quantizers
+from fxquant.nn.switches import Switch, SwitchKeeper
 from fxquant.observer import RangeObserver
 from fxquant.utils.modules import has_hooks, hooks_set_aside, is_inserted, join, own_modules, user_class
-from fxquant.utils.ranges import quantizers
-from fxquant.utils.state import Switch, SwitchKeeper
 
 
 @dataclass

@@ -15,10 +15,10 @@ from torch import Tensor, fx, nn
 from fxquant.custom_quantizer.sites import layer_key
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.graph import places
-from fxquant.graph.layout import restore_layout
 from fxquant.graph.traced import live_regions
 from fxquant.nn import QuantizedLayer
 from fxquant.observer import RangeObserver
+from fxquant.observer.base import FORMAT_1_BUFFERS
 from fxquant.utils.modules import join
 
 
@@ -71,8 +71,7 @@ def _beside(layer: QuantizedLayer, calls: _Calls) -> Iterator[tuple[str, nn.Modu
             yield "input", modules[str(source.target)]
         has_constants = any(node.kwargs.get(name) is not None for name in ("scale", "shift"))
         fused = ["bn"] * (layer.bn is not None) + ["constants"] * has_constants + [layer.fused_activation]
-        readers = (each for user in node.users for each in (user.users if user.target is restore_layout else [user]))
-        for module in dict.fromkeys(modules.get(str(each.target)) for each in readers):
+        for module in dict.fromkeys(modules.get(str(each.target)) for each in node.users):
             if isinstance(module, FakeQuantize | RangeObserver):
                 yield " + ".join(["output", *filter(None, fused)]), module
 
@@ -131,9 +130,10 @@ def _make_sites(model: nn.Module, state: Mapping[str, Tensor], holders: Mapping[
 
 def _can_move(state: Mapping[str, Tensor], target: nn.Module) -> bool:
     """Return whether the factors per channel in a state, if it has any, would still cancel in ``target``."""
-    if "input_factor" in state or "gain" not in state:
-        return "input_factor" not in state
-    return getattr(target, "rescaling", None) == ("output" if "inverse" in state else "weights")
+    names = {FORMAT_1_BUFFERS.get(name, name) for name in state}
+    if "input_factor" in names or "smoothing_scale" not in names:
+        return "input_factor" not in names
+    return getattr(target, "rescaling", None) == ("output" if "inverse_smoothing_scale" in names else "weights")
 
 
 def _differ(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> bool:

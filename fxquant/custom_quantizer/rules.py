@@ -14,7 +14,8 @@ from fxquant.custom_quantizer.backends import Backend, Limits
 from fxquant.custom_quantizer.factory import FakeQuantizeDict, ObserverDict, check_settings
 from fxquant.errors import ConfigError, suggest
 from fxquant.fake_quantize import FakeQuantize
-from fxquant.graph.ops import LAYERS, Kind, function_op, qualified_name
+from fxquant.graph.ops import function_op, qualified_name
+from fxquant.kinds import LAYERS, Kind
 
 
 def function_name(function: Any) -> str:

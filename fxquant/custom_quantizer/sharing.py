@@ -10,8 +10,8 @@ from torch import fx, nn
 from fxquant.config import QuantizerSettings
 from fxquant.custom_quantizer.backends import Backend
 from fxquant.custom_quantizer.plan import Tap, TensorPlan
-from fxquant.graph.ops import Kind
 from fxquant.graph.region import Region
+from fxquant.kinds import Kind
 from fxquant.nn.layer import QuantizedLayer
 from fxquant.utils.groups import Groups
 

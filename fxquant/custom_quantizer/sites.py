@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fxquant.accel.reuse import reused
 from fxquant.custom_quantizer import format1
 from fxquant.custom_quantizer.factory import build_quantizer
 from fxquant.custom_quantizer.matching import Claims
@@ -25,16 +26,16 @@ from fxquant.custom_quantizer.planner import operand_axis
 from fxquant.custom_quantizer.rules import Rules
 from fxquant.errors import CheckpointError, ExportError
 from fxquant.graph import places
-from fxquant.graph.ops import LAYERS, Kind, Op
+from fxquant.graph.ops import Op
 from fxquant.graph.places import Place
 from fxquant.graph.untraced import Call, Source, paused, running_call
+from fxquant.kinds import LAYERS, Kind
 from fxquant.nn import QuantizedAttention, QuantizedLayer, QuantizedWeights
-from fxquant.nn.reuse import reused
+from fxquant.nn.ranges import quantizers
+from fxquant.nn.switches import Switch
 from fxquant.observer import RangeObserver
 from fxquant.utils.modules import join
-from fxquant.utils.ranges import quantizers
 from fxquant.utils.replicas import original_of, replicate
-from fxquant.utils.state import Switch
 
 _INPUT = "input{}_post_act_fake_quantizer"
 

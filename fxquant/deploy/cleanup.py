@@ -8,8 +8,8 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from fxquant.deploy.edit import Editor
-from fxquant.deploy.gains import place_gains
 from fxquant.deploy.markers import MarkedModel, Marker
+from fxquant.deploy.smoothing import place_gains
 
 
 def tidy(marked: MarkedModel, labels: Mapping[tuple[str, int], str]) -> None:

@@ -60,14 +60,16 @@ def export_marked(
     inputs = traceable_inputs(plain, sizes)
     flat = Flat(export_copy(model), call)
     recorder, recurrent = Recorder(flat.model), _recurrent_layers(flat)
-    flat.run(inputs)
+    with recorder.intercepting():
+        flat.run(inputs)
     if not any(marker.grid is not None and marker.role is not Role.RANGE for marker in recorder.markers):
         raise ExportError("Nothing in the model is quantized. See print(fxquant.get_plan(model)) for the reasons.")
     version = choose_opset(opset, backend_of(model).opset, recorder.markers)
     recorder.unregister_state()
     recorder.start_tracing()
     recurrent.position = 0
-    graph, conditions = _to_onnx(flat, inputs, list(outputs), sizes, version)
+    with recorder.intercepting():
+        graph, conditions = _to_onnx(flat, inputs, list(outputs), sizes, version)
     marked = MarkedModel(graph, recorder.markers)
     labels = {(name, axis): size.label for name in outputs for axis, size in axes.get(name, {}).items()}
     tidy(marked, {place: size.label for size in sizes for place in size.places} | labels)

@@ -13,9 +13,9 @@ from fxquant.deploy.data_attribute import DataAttribute
 from fxquant.deploy.inputs import ExampleCall
 from fxquant.errors import ExportError, FxquantError
 from fxquant.graph.watch import random_state_kept
+from fxquant.nn.ranges import quantizers
+from fxquant.nn.switches import Switch
 from fxquant.utils.modules import copy_model
-from fxquant.utils.ranges import quantizers
-from fxquant.utils.state import Switch
 from fxquant.utils.trees import named_outputs, named_tensors
 
 _Result = TypeVar("_Result")
@@ -107,9 +107,11 @@ def export_copy(model: nn.Module, share_parameters: bool = True) -> nn.Module:
     plain = all(each.is_cpu and each.dtype == torch.float32 for each in model.parameters())
     with torch.inference_mode(False):
         copy = copy_model(model, share_parameters=plain and share_parameters).to("cpu", torch.float32).eval()
-    for sites in copy.modules():
-        if isinstance(sites, Sites):
-            sites.closed = True
+    for module in copy.modules():
+        if isinstance(module, Sites):
+            module.closed = True
+    for quantizer in quantizers(copy).values():
+        quantizer.observing = False
     return copy
 
 

@@ -6,9 +6,9 @@ nodes, and so never have to guess what a tensor is.
 """
 
 import enum
-import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from fxquant.errors import ExportError
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.nn import QuantizedLayer
+from fxquant.nn.interception import intercept
 from fxquant.nn.weights import Operands, QuantizedWeights
 from fxquant.observer import RangeObserver
 from fxquant.observer.base import KeepsPrecision
@@ -44,9 +45,9 @@ class Marker:
     grid: Grid | None
     value: Tensor | None = None
     # An activation is multiplied by ``gain`` and moved by ``offset`` before it is rounded, and then by ``inverse``.
-    gain: Tensor | None = None
+    smoothing_scale: Tensor | None = None
     offset: Tensor | None = None
-    inverse: Tensor | None = None
+    inverse_smoothing_scale: Tensor | None = None
     codes: Tensor | None = None  # Of a value that has been rescaled: float32 cannot tell a bias's large ones apart.
 
 
@@ -76,16 +77,9 @@ class Recorder:
         self._calls: list[tuple[str, list[int | None]]] = []  # The markers of each call of a layer, in order.
         self._marks: Counter[str] = Counter()
         self._replay: Iterator[tuple[str, list[int | None]]] | None = None
-        for name, module in model.named_modules():
-            state = vars(module)
-            if isinstance(module, FakeQuantize):
-                module.observing = False
-                if not module.for_weight:
-                    state["forward"] = functools.partial(self._activation, name, module)
-            elif isinstance(module, RangeObserver):
-                state["forward"] = functools.partial(self._range, name, module)
-            elif isinstance(module, QuantizedWeights):
-                state["operands"] = functools.partial(self._operands, name, module, module.operands)
+
+    def intercepting(self) -> AbstractContextManager[None]:
+        return intercept(self.model, activation=self._activation, operands=self._operands, range_only=self._range)
 
     def unregister_state(self) -> None:
         """Turn the state that markers stand for into plain attributes: export spends time on each one registered."""
@@ -120,11 +114,13 @@ class Recorder:
         self._marks[name] += 1
         return _node(self._numbers[name][0], x.shape, x, call=self._marks[name] - 1) if name in self._numbers else x
 
-    def _activation(self, name: str, quantizer: FakeQuantize, x: Any, on_grid: bool = False) -> Any:
+    def _activation(
+        self, name: str, quantizer: FakeQuantize, own: Callable[..., object], x: object, on_grid: bool = False
+    ) -> object:
         if not isinstance(x, Tensor) or not x.is_floating_point():
             return x
         if not quantizer.quantizing:
-            return type(quantizer).forward(quantizer, x, on_grid)
+            return own(x, on_grid)
         name = marker_name(name, quantizer, on_grid)
         if self._replay is not None:
             return self._mark(name, x)
@@ -132,18 +128,24 @@ class Recorder:
             _require_calibrated(name, quantizer)
         grid = quantizer.grid()
         grid = grid if grid.axis is None else replace(grid, axis=grid.axis % x.dim())
-        gains = (None, None, None) if on_grid else (quantizer.gain, quantizer.offset, quantizer.inverse)
+        gains = (
+            (None, None, None)
+            if on_grid
+            else (quantizer.smoothing_scale, quantizer.offset, quantizer.inverse_smoothing_scale)
+        )
         self._number(Marker(name, Role.ACTIVATION, grid, None, *gains))
-        return type(quantizer).forward(quantizer, x, on_grid)
+        return own(x, on_grid)
 
-    def _range(self, name: str, observer: RangeObserver, x: Any) -> Any:
+    def _range(self, name: str, observer: RangeObserver, own: Callable[..., object], x: object) -> object:
         if not isinstance(x, Tensor) or not x.is_floating_point():
             return x
         if self._replay is not None:
             return self._mark(name, x)
         scale, zero_point = observer.calculate_qparams()
         if observer.count.item() and scale.isfinite().all():
-            self._number(Marker(name, Role.RANGE, Grid(scale, zero_point, -128, 127), gain=observer.gain))
+            self._number(
+                Marker(name, Role.RANGE, Grid(scale, zero_point, -128, 127), smoothing_scale=observer.smoothing_scale)
+            )
         return x
 
     def _operands(
@@ -176,7 +178,7 @@ class Recorder:
 
 def marker_name(name: str, quantizer: FakeQuantize, on_grid: bool) -> str:
     """A tensor that has the quantizer's gain in it already needs a marker without one."""
-    return f"{name}.again" if on_grid and quantizer.gain is not None else name
+    return f"{name}.again" if on_grid and quantizer.smoothing_scale is not None else name
 
 
 def call_name(name: str, call: int) -> str:

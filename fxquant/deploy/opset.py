@@ -9,17 +9,13 @@ from fxquant.deploy.edit import Editor
 from fxquant.deploy.markers import Marker, Role
 from fxquant.errors import ConfigError, ExportError
 
-_LOWEST, _MORE_TYPES, _HIGHEST = 13, 21, 23
+_LOWEST, _HIGHEST = 13, 23
 
 
 def choose_opset(asked: int | None, default: int, markers: Sequence[Marker]) -> int:
     grids = [marker.grid for marker in markers if marker.grid and marker.role is not Role.BIAS]
-    needs = {
-        " for more than 8 bits": any(g.number == "int" and g.quant_max - g.quant_min > 255 for g in grids),
-        " for FP8 or blocks": any(grid.number == "fp8" or grid.block_size for grid in grids),
-    }
-    reason = next((reason for reason, applies in needs.items() if applies), "")
-    lowest = _MORE_TYPES if reason else _LOWEST
+    lowest = max((grid.format.lowest_opset(grid) for grid in grids), default=_LOWEST)
+    reason = " for more than 8 bits, FP8 or blocks" if lowest > _LOWEST else ""
     if asked is None:
         return max(lowest, default)
     if not isinstance(asked, int) or not lowest <= asked <= _HIGHEST:

@@ -1,6 +1,5 @@
 """Writes the markers as standard QuantizeLinear and DequantizeLinear nodes."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -12,20 +11,15 @@ from fxquant.deploy.markers import MarkedModel, Marker, Role, call_name
 from fxquant.deploy.shields import shield_float_layers, shield_second_roundings
 from fxquant.scheme import Grid
 
-_STORAGE = (ir.DataType.UINT8, ir.DataType.INT8, ir.DataType.UINT16, ir.DataType.INT16, ir.DataType.INT32)
-
 
 def storage_type(grid: Grid) -> ir.DataType:
-    """The narrowest type that holds the grid's codes, signed if any is negative."""
-    if grid.number == "fp8":
-        return ir.DataType.FLOAT8E4M3FN
-    types = (ir.DataType.UINT4, ir.DataType.INT4) * bool(grid.block_size) + _STORAGE
-    return next(each for each in types if each.min <= grid.quant_min and grid.quant_max <= each.max)
+    """Return the type that holds the grid's codes. A format that has none keeps float values."""
+    return ir.DataType[grid.format.onnx_type(grid) or "FLOAT"]
 
 
 def is_narrow(grid: Grid) -> bool:
     storage = storage_type(grid)
-    return grid.number == "int" and (grid.quant_min, grid.quant_max) != (storage.min, storage.max)
+    return grid.format.is_integer and (grid.quant_min, grid.quant_max) != (storage.min, storage.max)
 
 
 def to_qdq(marked: MarkedModel, backend: Backend) -> Editor:
@@ -45,8 +39,8 @@ def _dequantized(editor: Editor, node: ir.Node, marker: Marker, float_weights: b
     grid, name = marker.grid, marker.name
     assert grid is not None
     own = call_name(name, node.attributes.get_int("call", 0))
-    if grid.number == "log":
-        return _logarithmic(editor, node, own, grid) if marker.value is None else editor.constant(name, marker.value)
+    if grid.format.onnx_type(grid) is None:
+        return _spelled_out(editor, node, own, grid) if marker.value is None else editor.constant(name, marker.value)
     storage = storage_type(grid)
     # TensorRT silently runs a layer in float if a per-tensor scale has the shape [1].
     shape = grid.scale.shape if grid.block_size else () if grid.axis is None else (-1,)
@@ -75,7 +69,7 @@ def _dequantized(editor: Editor, node: ir.Node, marker: Marker, float_weights: b
     return editor.add(node, f"{own}_dequantized", "DequantizeLinear", codes, *operands, **layout)
 
 
-def _logarithmic(editor: Editor, node: ir.Node, name: str, grid: Grid) -> ir.Value:
+def _spelled_out(editor: Editor, node: ir.Node, name: str, grid: Grid) -> ir.Value:
     """ONNX has no such type, so ``Grid.nearest`` is spelled out."""
 
     def op(kind: str, *inputs: Any, **attributes: Any) -> ir.Value:
@@ -85,9 +79,5 @@ def _logarithmic(editor: Editor, node: ir.Node, name: str, grid: Grid) -> ir.Val
     scale = editor.constant(
         f"{name}.step", grid.broadcast(0 if grid.axis is None else len(node.outputs[0].shape or ()))[0]
     )
-    steps = op("Div", node.inputs[0], scale)
-    exponent = op("Mul", op("Log", op("Max", op("Abs", steps), 0.25)), 16 / math.log(2))
-    lowest = op("Cast", op("Less", steps, 0), to=ir.DataType.FLOAT)
-    magnitude = op("Pow", 2, op("Div", op("Max", op("Min", op("Round", exponent), 127), lowest), 16))
-    nearest = op("Where", op("Greater", exponent, op("Sub", lowest, 16)), op("Mul", magnitude, op("Sign", steps)), 0)
+    nearest = grid.format.nearest_in_onnx(op, op("Div", node.inputs[0], scale))
     return editor.add(node, f"{name}_dequantized", "Mul", nearest, scale)

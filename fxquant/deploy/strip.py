@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from fxquant.deploy.edit import Editor
-from fxquant.deploy.gains import there_and_back
 from fxquant.deploy.markers import MarkedModel, Marker, Role
+from fxquant.deploy.smoothing import there_and_back
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ def strip(marked: MarkedModel, highest_code: int | None = None) -> Stripped:
         assert value is not None and marker.grid is not None
         if marker.role is Role.ACTIVATION and highest_code and marker.grid.quant_max < highest_code:
             value = editor.clip(node, marker.name, value, marker.grid)
-        if marker.role is Role.RANGE and marker.gain is not None:
+        if marker.role is Role.RANGE and marker.smoothing_scale is not None:
             tensors.append((there_and_back(editor, node, marker, value), marker))
         elif node in repeats and value is node.inputs[0]:
             editor.replace(node, value)
@@ -48,6 +48,6 @@ def _second_roundings(marked: MarkedModel) -> set[ir.Node]:
         rounds, was_rounded = marker.role is Role.ACTIVATION, not rounded.isdisjoint(node.inputs)
         if rounds and was_rounded:
             found.add(node)
-        if rounds or (was_rounded and marker.gain is None):
+        if rounds or (was_rounded and marker.smoothing_scale is None):
             rounded.add(node.outputs[0])
     return found

@@ -28,10 +28,10 @@ def tensor_grids(stripped: Stripped) -> dict[str, Grid]:
             if value.const_value is None and value not in grids and marker.grid is not None:
                 grid = own[value] = max(own.get(value, marker.grid), marker.grid, key=lambda each: each.scale.item())
                 # A range before a gain would invite rounding there, so only other readers get that tensor one.
-                if marker.gain is not None and (mul := value.producer()) and mul.op_type == "Mul":
+                if marker.smoothing_scale is not None and (mul := value.producer()) and mul.op_type == "Mul":
                     source: Any = mul.inputs[0]
                     if len(source.consumers()) > 1:
-                        before_gains.setdefault(source, replace(grid, scale=grid.scale / marker.gain.min()))
+                        before_gains.setdefault(source, replace(grid, scale=grid.scale / marker.smoothing_scale.min()))
         grids |= before_gains | own
         for node in reversed(graph):
             if node.outputs[0] in grids:
@@ -43,7 +43,9 @@ def tensor_grids(stripped: Stripped) -> dict[str, Grid]:
                 for output in node.outputs:
                     grids.setdefault(output, grids[node.inputs[0]])
     trained = dict(stripped.having(Role.ACTIVATION))
-    unrounded = {each for value, marker in trained.items() if marker.gain is not None for each in _pooled(value)}
+    unrounded = {
+        each for value, marker in trained.items() if marker.smoothing_scale is not None for each in _pooled(value)
+    }
     kept = grids.keys() - (unrounded - trained.keys())
     return {str(value.name): grids[value] for value in float_tensors(graph) if value in kept}
 

@@ -25,7 +25,7 @@ def write_tensorrt(job: Job) -> None:
     typing = ["--int8", *["--fp16"] * job.fp16] if job.tensorrt_version.startswith("8") else ["--stronglyTyped"]
     job.commands["qdq"] = shlex.join(["trtexec", f"--onnx={job.name}.onnx", *typing, *tail])
     grids = [marker.grid for marker in job.marked.markers if marker.grid]
-    if any(grid.number != "int" or grid.block_size for grid in grids) or not any(
+    if any(not grid.format.is_integer or grid.block_size for grid in grids) or not any(
         marker.role is Role.ACTIVATION for marker in job.marked.markers
     ):
         return  # A table can only describe INT8 layers.

@@ -12,7 +12,7 @@ from fxquant.observer.masks import SENTINEL, Masks, find_sentinels
 from fxquant.scheme import SMALLEST_SCALE, Grid, QuantizeScheme
 from fxquant.utils.replicas import original_of, untracked
 
-OPTIONAL_BUFFERS = ("gain", "offset", "inverse", "input_factor", "holds_mask")
+OPTIONAL_BUFFERS = ("smoothing_scale", "offset", "inverse_smoothing_scale", "input_factor", "holds_mask")
 _FAR = 2.0**20  # So many steps lie beyond any grid.
 
 
@@ -40,8 +40,8 @@ class FakeQuantize(KeepsPrecision):
     without_range: "Callable[[FakeQuantize, Tensor], Tensor] | None" = None
     scale: Tensor
     zero_point: Tensor
-    gain: Tensor | None
-    inverse: Tensor | None
+    smoothing_scale: Tensor | None
+    inverse_smoothing_scale: Tensor | None
     offset: Tensor | None
     input_factor: Tensor | None  # [channels]: equalization has multiplied the input by it, and the readers undo it.
     holds_mask: Tensor | None  # It exists if the quantizer is bypassed, and carries that into state dicts.
@@ -82,7 +82,7 @@ class FakeQuantize(KeepsPrecision):
             return x
         if self.without_range and self.quantizing and not (self.observations or self.observing or self.training):
             return self.without_range(self, x)
-        gain = self.gain
+        gain = self.smoothing_scale
         if gain is not None:
             x = self.amplified(x)
         if self._observing or (self.quantizing and self.observations < self.activation_post_process.calls):
@@ -94,7 +94,11 @@ class FakeQuantize(KeepsPrecision):
         elif torch.is_grad_enabled() and (self.quantizing or self.bypassed):
             for parameter in self.parameters():  # DDP waits for a gradient of every parameter.
                 x = x + 0 * parameter.sum()
-        return x if gain is None or self.inverse is None else (x * self.inverse).to(x.dtype)
+        return (
+            x
+            if gain is None or self.inverse_smoothing_scale is None
+            else (x * self.inverse_smoothing_scale).to(x.dtype)
+        )
 
     def _look_at(self, x: Tensor) -> None:
         if not self.is_replica:
@@ -120,13 +124,15 @@ class FakeQuantize(KeepsPrecision):
     @property
     def _uses_kernel(self) -> bool:
         scheme = self.activation_post_process.scheme
-        return type(self).quantize is FakeQuantize.quantize and scheme.number == "int" and not scheme.ties_up
+        return type(self).quantize is FakeQuantize.quantize and scheme.format.is_integer and not scheme.ties_up
 
     def amplified(self, x: Tensor) -> Tensor:
         """What is rounded."""
-        if self.gain is None:
+        if self.smoothing_scale is None:
             return x
-        return (x * self.gain if self.offset is None else (x * self.gain).add_(self.offset)).to(x.dtype)
+        return (x * self.smoothing_scale if self.offset is None else (x * self.smoothing_scale).add_(self.offset)).to(
+            x.dtype
+        )
 
     def quantize(self, x: Tensor) -> Tensor:
         return fake_quantize(x, self.grid(), *self.learning(x))
@@ -139,7 +145,7 @@ class FakeQuantize(KeepsPrecision):
     def is_settled(self) -> bool:
         """Whether a call only rounds to one grid of integers, so that a fused kernel can stand in for it."""
         overridden = not self._uses_kernel or "quantize" in vars(self) or "forward" in vars(self)
-        if overridden or self._observing or not self.quantizing or self.gain is not None:
+        if overridden or self._observing or not self.quantizing or self.smoothing_scale is not None:
             return False
         observer = self.activation_post_process
         return observer.axis is None and self.observations >= max(observer.calls, 1)
@@ -150,13 +156,17 @@ class FakeQuantize(KeepsPrecision):
         known = type(self).quantize is FakeQuantize.quantize or not self.needs_calibration
         rounds = known and "quantize" not in vars(self)
         return (
-            self.quantizing and rounds and self.inverse is None and self.bitwidth <= 8 and self.scheme.number == "int"
+            self.quantizing
+            and rounds
+            and self.inverse_smoothing_scale is None
+            and self.bitwidth <= 8
+            and self.scheme.format.is_integer
         )
 
     @property
     def has_free_scale(self) -> bool:
         """Whether the grid is of integers, and follows whatever is written into ``scale``."""
-        return type(self).grid is FakeQuantize.grid and self.scheme.number == "int" and not self.pot_scale
+        return type(self).grid is FakeQuantize.grid and self.scheme.format.is_integer and not self.pot_scale
 
     def grid(self) -> Grid:
         """The grid in force, detached. An optimizer may have left ``scale`` negative or off the powers of two."""
@@ -197,7 +207,11 @@ class FakeQuantize(KeepsPrecision):
         x = x.detach()
         if self.saturation is not None:
             low, high = self.saturation
-            x = x.clamp(low, high) if self.gain is None else x.clamp(low * self.gain, high * self.gain)
+            x = (
+                x.clamp(low, high)
+                if self.smoothing_scale is None
+                else x.clamp(low * self.smoothing_scale, high * self.smoothing_scale)
+            )
         sentinels = find_sentinels(x, self.masks)
         x = x if sentinels is None else x.masked_fill(sentinels, 0)
         return x.masked_fill(x.abs() >= SENTINEL, 0) if self.masks is Masks.KEPT else x, sentinels
@@ -247,9 +261,11 @@ class FakeQuantize(KeepsPrecision):
 
     def amplify(self, gain: Tensor, undone_here: bool = False) -> None:
         """Add a gain, shaped to broadcast against the input."""
-        self.gain = gain if self.gain is None else self.gain * gain
+        self.smoothing_scale = gain if self.smoothing_scale is None else self.smoothing_scale * gain
         if undone_here:
-            self.inverse = 1 / gain if self.inverse is None else self.inverse / gain
+            self.inverse_smoothing_scale = (
+                1 / gain if self.inverse_smoothing_scale is None else self.inverse_smoothing_scale / gain
+            )
 
     @property
     def observing(self) -> bool:

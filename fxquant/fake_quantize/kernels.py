@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxquant.fake_quantize.recipes import with_recipe
-from fxquant.fake_quantize.saving import keep, kept, stand_in
+from fxquant.accel.compiler import BackwardKernel, Kernel
+from fxquant.accel.recipes import with_recipe
+from fxquant.accel.saving import keep, kept, stand_in
 from fxquant.scheme import Grid, along
-from fxquant.utils.compiler import BackwardKernel, Kernel
 
 
 def _steps(x: Tensor, scale: Tensor) -> Tensor:
@@ -118,7 +118,7 @@ def fake_quantize(
     ``learned`` [channels], whose magnitude is the grid's scale, receives that scale's gradient times ``gain``.
     Pass ``clips=False`` if the grid covers ``x``: the backward pass is then free.
     """
-    if grid.number != "int" or grid.block_size or grid.ties_up:
+    if not grid.format.is_integer or grid.block_size or grid.ties_up:
         return _by_autograd(x, grid, learned, gain)
     codes = grid.quant_min, grid.quant_max, grid.axis
     if not torch.is_grad_enabled():

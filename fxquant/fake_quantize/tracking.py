@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxquant.accel.compiler import Kernel
 from fxquant.fake_quantize.base import FakeQuantize
 from fxquant.fake_quantize.kernels import dense_view, fake_quantize, is_dense, remakeable, rounded
 from fxquant.scheme import Grid, QuantizeScheme
-from fxquant.utils.compiler import Kernel
 
 
 def _extremes(x: Tensor, axis: int | None) -> tuple[Tensor, Tensor]:
@@ -67,7 +67,13 @@ class TrackingFakeQuantize(FakeQuantize):
         scheme = self.scheme
         by_rows = self.axis == 0 and 1 < len(x) < x.numel() and is_dense(x) and x.dtype == torch.float32
         by_rows = by_rows and type(self).extremes is TrackingFakeQuantize.extremes
-        if not by_rows or scheme.number != "int" or scheme.ties_up or scheme.pot_scale or torch.compiler.is_compiling():
+        if (
+            not by_rows
+            or not scheme.format.is_integer
+            or scheme.ties_up
+            or scheme.pot_scale
+            or torch.compiler.is_compiling()
+        ):
             return fake_quantize(x, self._fit(x), clips=False)
         with torch.no_grad():
             y, *grid = _fit_and_round(dense_view(x, x, x.numel() // len(x)), scheme, self.scale, self.zero_point)

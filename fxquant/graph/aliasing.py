@@ -9,9 +9,9 @@ import operator
 
 from torch import Tensor, fx
 
-from fxquant.graph.ops import ALIASING
 from fxquant.graph.proxy import IN_PLACE_FUNCTIONS
 from fxquant.graph.region import Region
+from fxquant.kinds import ALIASING
 from fxquant.utils.groups import Groups
 
 

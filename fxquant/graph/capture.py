@@ -10,7 +10,7 @@ from fxquant.errors import ConfigError
 from fxquant.graph.bytecode import is_user_file, reachable_instructions
 from fxquant.graph.guards import Reads
 from fxquant.graph.norms import canonicalize_norms
-from fxquant.graph.ops import Kind, module_op
+from fxquant.graph.ops import module_op
 from fxquant.graph.primitives import CONTAINERS, defined_by_torch, is_primitive
 from fxquant.graph.proxy import Untraceable
 from fxquant.graph.region import Region
@@ -18,6 +18,7 @@ from fxquant.graph.sources import replace_graph_modules
 from fxquant.graph.traced import TracedModule
 from fxquant.graph.tracer import Obstacle, SoundTracer
 from fxquant.graph.untraced import PythonCall, PythonForward, ReplacedForward
+from fxquant.kinds import Kind
 from fxquant.utils.modules import extend, has_hooks, join, plain_attributes, user_class
 
 KeepPython = Callable[[nn.Module, str], str | None]  # Given a module and its path, a reason not to trace it.

@@ -70,9 +70,9 @@ def _value(holder: Any, trailing: int | None) -> Tensor | None:
 
 def _lasting_gain(quantizer: FakeQuantize) -> Tensor | None:
     """The part of its gain that a quantizer does not undo by itself."""
-    if quantizer.gain is None or quantizer.inverse is None:
-        return quantizer.gain
-    return quantizer.gain * quantizer.inverse
+    if quantizer.smoothing_scale is None or quantizer.inverse_smoothing_scale is None:
+        return quantizer.smoothing_scale
+    return quantizer.smoothing_scale * quantizer.inverse_smoothing_scale
 
 
 def drop_broken_factors(region: Region) -> None:
@@ -108,7 +108,9 @@ def _cancels(region: Region, node: fx.Node, quantizer: FakeQuantize, in_sound_st
     if quantizer.offset is not None and any(each.bias is None or each.bn is not None for each in layers):
         return False
     widths = {each.in_features if isinstance(each, nn.Linear) else each.in_channels for each in layers}
-    if quantizer.gain is not None and widths and quantizer.gain.numel() not in {1, *widths}:  # Channels were pruned.
+    if (
+        quantizer.smoothing_scale is not None and widths and quantizer.smoothing_scale.numel() not in {1, *widths}
+    ):  # Channels were pruned.
         return False
     gain = _lasting_gain(quantizer)
     gain_cancels = gain is None or quantizer.rescaling == "weights" or torch.allclose(gain, torch.ones_like(gain))
@@ -117,6 +119,6 @@ def _cancels(region: Region, node: fx.Node, quantizer: FakeQuantize, in_sound_st
 
 def forget_range(quantizer: FakeQuantize) -> None:
     """Leave a quantizer as it was before calibration."""
-    quantizer.gain = quantizer.inverse = quantizer.offset = quantizer.input_factor = None
+    quantizer.smoothing_scale = quantizer.inverse_smoothing_scale = quantizer.offset = quantizer.input_factor = None
     quantizer.activation_post_process.reset()
     quantizer.observations = 0

@@ -14,9 +14,10 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from fxquant.graph.capture import Capture
-from fxquant.graph.ops import ARITHMETIC, LAYERS, Kind, module_op
+from fxquant.graph.ops import module_op
 from fxquant.graph.origin import Origin
 from fxquant.graph.region import Region
+from fxquant.kinds import ARITHMETIC, LAYERS, Kind
 from fxquant.nn.batch_norm import has_statistics
 from fxquant.nn.layer import QuantizedLayer, output_channels
 from fxquant.utils.modules import has_hooks, retract

@@ -18,13 +18,11 @@ from torch.nn.modules import module as torch_module
 from torch.utils import _pytree as pytree
 
 from fxquant.errors import ConfigError
-from fxquant.graph.chains import grouped
 from fxquant.graph.guards import LITERALS, Guards, Reads
-from fxquant.graph.layout import use_channels_last
 from fxquant.graph.ops import module_op
 from fxquant.graph.origin import origin_of
 from fxquant.graph.primitives import is_primitive
-from fxquant.graph.program import Program
+from fxquant.graph.program import Program, lowered
 from fxquant.graph.proxy import Untraceable
 from fxquant.graph.region import Region
 from fxquant.graph.tracer import Obstacle, SoundTracer
@@ -167,7 +165,7 @@ class LiveRegion:
 
     def install(self, region: Region) -> None:
         """Take a finished graph for the region's own."""
-        self.program = Program(region.graph, grouped(region))
+        self.program = Program(region.graph, lowered(region))
         called = {module for node in region.graph.nodes if (module := region.called(node)) is not None}
         self.opaque = {each for each in called if not is_inserted(each) and (has_hooks(each) or not is_primitive(each))}
         self.modules = own_modules(self.root, self.opaque)
@@ -315,9 +313,7 @@ class LiveRegion:
                 _call_otherwise(node, call_apart, node.meta["origin"].module, calls[node])
             elif module is self.modules[scope.module]:
                 _call_otherwise(node, call_unhooked)
-        if any(node.kwargs.get("channels_last") for node in self.program.graph.nodes):
-            use_channels_last(variant)
-        return _Variant(Program(graph, grouped(variant)), Guards(tracer.reads))
+        return _Variant(Program(graph, lowered(variant)), Guards(tracer.reads))
 
     def is_leaf(self, module: nn.Module) -> bool:
         return module in self.opaque or is_primitive(module)

@@ -1,6 +1,5 @@
 """The op table: every spelling of an operation, mapped to its kind. Passes and backends speak of kinds."""
 
-import enum
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,41 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fxquant.kinds import Kind
 from fxquant.nn.batch_norm import FrozenBatchNorm
-
-
-class Kind(enum.Enum):
-    CONV = "conv"
-    DECONV = "deconv"
-    LINEAR = "linear"
-    MATMUL = "matmul"
-    ATTENTION = "attention"
-    ADD = "add"
-    SUB = "sub"
-    MUL = "mul"
-    DIV = "div"
-    CONCAT = "concat"
-    RELU = "relu"
-    RELU6 = "relu6"
-    ACTIVATION = "activation"
-    SOFTMAX = "softmax"
-    BATCH_NORM = "batch_norm"
-    NORM = "norm"
-    MAX_POOL = "max_pool"
-    AVG_POOL = "avg_pool"
-    UPSAMPLE = "upsample"  # Nearest neighbour: it only repeats values.
-    RESIZE = "resize"
-    RESHAPE = "reshape"  # Rearranges or selects values, perhaps as a view.
-    DROPOUT = "dropout"
-    DROP_PATH = "drop_path"
-    IDENTITY = "identity"
-    METADATA = "metadata"  # Reads sizes and types, not values.
-
-
-LAYERS = frozenset({Kind.CONV, Kind.DECONV, Kind.LINEAR})
-PRODUCTS = LAYERS | {Kind.MATMUL, Kind.ATTENTION}
-ARITHMETIC = frozenset({Kind.ADD, Kind.SUB, Kind.MUL, Kind.DIV})
-ALIASING = frozenset({Kind.RESHAPE, Kind.DROPOUT, Kind.DROP_PATH, Kind.IDENTITY})
 
 
 @dataclass(frozen=True)

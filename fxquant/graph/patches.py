@@ -12,9 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from fxquant.graph.ops import Kind, module_op, register_op
+from fxquant.graph.ops import module_op, register_op
 from fxquant.graph.origin import origin_of
 from fxquant.graph.region import Region
+from fxquant.kinds import Kind
 from fxquant.utils.modules import has_hooks
 
 PATCH_STEP = "product of patches"

@@ -1,13 +1,18 @@
 """A graph as a function, which survives copying and pickling with nothing lost."""
 
+import functools
 import pkgutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx, nn
 
-_KEPT = ("owner", "origin", "fused", "operands")
+from fxquant.graph.region import Region
+from fxquant.utils.lowering import is_accelerated, lowerable
+
+_KEPT = ("owner", "origin", "fused", "operands", "volatile")
 
 
 @dataclass(frozen=True)
@@ -53,11 +58,32 @@ def graph_module(graph: fx.Graph) -> fx.GraphModule:
     return holder
 
 
+def lowered(region: Region) -> fx.Graph | None:
+    """Return a faster graph with the same result as the region's, or None if ``accel/`` knows of none."""
+    for node in region.volatile:  # Copies of the graph, and parts of it, are lowered too.
+        node.meta["volatile"] = True
+    return faster_graph(region)
+
+
+@lowerable
+def faster_graph(region: Region) -> fx.Graph | None:
+    return None
+
+
 class Program:
     """A graph as a function of the module that its targets are relative to. If given, ``faster`` runs in its place."""
 
     def __init__(self, graph: fx.Graph, faster: fx.Graph | None = None) -> None:
-        self.graph, self.faster, self.run = graph, faster, type(graph_module(faster or graph)).forward
+        self.graph, self.faster = graph, faster
+        self._default = type(graph_module(faster or graph)).forward
+
+    @functools.cached_property
+    def _reference(self) -> Callable[..., Any]:
+        return type(graph_module(self.graph)).forward
+
+    @property
+    def run(self) -> Callable[..., Any]:
+        return self._default if is_accelerated() else self._reference
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _program, tuple(_flatten(each) for each in (self.graph, self.faster) if each is not None)

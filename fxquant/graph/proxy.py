@@ -9,7 +9,8 @@ from typing import Any, NoReturn
 from torch import fx
 
 from fxquant.graph.bytecode import instruction_at
-from fxquant.graph.ops import Kind, register_op
+from fxquant.graph.ops import register_op
+from fxquant.kinds import Kind
 
 
 class Untraceable(BaseException):

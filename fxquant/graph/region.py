@@ -8,8 +8,9 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from fxquant.graph.guards import Reads
-from fxquant.graph.ops import ALIASING, ARITHMETIC, Kind, Op, function_op, module_op
+from fxquant.graph.ops import Op, function_op, module_op
 from fxquant.graph.proxy import IN_PLACE_FUNCTIONS
+from fxquant.kinds import ALIASING, ARITHMETIC, Kind
 from fxquant.utils.modules import has_hooks, join
 
 _RANDOM = ("rand", "bernoulli", "uniform", "multinomial", "gumbel", "poisson", "exponential", "geometric", "cauchy")

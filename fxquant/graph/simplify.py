@@ -2,8 +2,8 @@
 
 from torch import fx
 
-from fxquant.graph.ops import Kind
 from fxquant.graph.region import Region
+from fxquant.kinds import Kind
 
 
 def bind_arguments(region: Region) -> None:

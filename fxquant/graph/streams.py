@@ -14,9 +14,8 @@ from torch import Tensor, fx, nn
 
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.graph.aliasing import snapshot
-from fxquant.graph.layout import is_channels_last, restore_layout
-from fxquant.graph.ops import Kind
 from fxquant.graph.region import Region
+from fxquant.kinds import Kind
 from fxquant.nn.layer import QuantizedLayer, output_channels
 from fxquant.observer import RangeObserver
 from fxquant.utils.groups import Groups
@@ -97,7 +96,7 @@ def _name(region: Region, node: fx.Node) -> str:
 def _commutes_with(region: Region, node: fx.Node, position: dict[fx.Node, int]) -> list[Any]:
     """The operands such that a factor on all of them is a factor on the result, if it stays on the channel axis."""
     kind, operands = region.kind(node), region.operands(node)
-    if isinstance(region.called(node), FakeQuantize | RangeObserver) or node.target in (restore_layout, snapshot):
+    if isinstance(region.called(node), FakeQuantize | RangeObserver) or node.target is snapshot:
         return [node.args[0]]
     if kind in (Kind.MAX_POOL, Kind.AVG_POOL):
         return operands if _pooled_axes(region, node) else []
@@ -130,7 +129,7 @@ def _flattens(region: Region, node: fx.Node) -> bool:
 
 def _is_pooled_whole(region: Region, node: Any) -> bool:
     """Whether a node's spatial axes all have length 1. A reader's width then shows that a row holds the channels."""
-    while node.target is restore_layout or isinstance(region.called(node), FakeQuantize | RangeObserver):
+    while isinstance(region.called(node), FakeQuantize | RangeObserver):
         node = node.args[0]
     name = _name(region, node).lower()
     if region.kind(node) is not Kind.AVG_POOL or "adaptive" not in name:
@@ -180,7 +179,7 @@ def _assemble(
                 if isinstance(layer, nn.Linear) != (node in flat):
                     return None  # It reads another axis.
                 stream.readers[layer] = module  # type: ignore[index]
-            elif reader.target is not is_channels_last and node not in passed.get(reader, ()):
+            elif node not in passed.get(reader, ()):
                 return None
     widths: set[Any] = {output_channels(each) for each in stream.writers}
     widths |= {each.in_features if isinstance(each, nn.Linear) else each.in_channels for each in stream.readers}

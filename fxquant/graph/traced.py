@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxquant.graph.chains import grouped
 from fxquant.graph.live import Link, LiveRegion, is_called_apart
-from fxquant.graph.ops import LAYERS, module_op
+from fxquant.graph.ops import module_op
 from fxquant.graph.primitives import is_primitive
-from fxquant.graph.program import Program, copy_graph, graph_module
+from fxquant.graph.program import Program, copy_graph, graph_module, lowered
 from fxquant.graph.region import Region
 from fxquant.graph.sources import GRAPH_STATE
 from fxquant.graph.variants import origins_in
+from fxquant.kinds import LAYERS
 from fxquant.nn.layer import QuantizedLayer
 from fxquant.utils.modules import extend, is_inserted, user_class
 
@@ -116,7 +116,7 @@ class TracedModule(TracedForward, fx.GraphModule):
         live: LiveRegion = vars(self)["_live"]
         if str(self.graph) != str(live.program.graph):
             live.fixed = "the model's graph has been edited"
-            live.program = Program(graph := copy_graph(self.graph), grouped(Region("", self, graph)))
+            live.program = Program(graph := copy_graph(self.graph), lowered(Region("", self, graph)))
             live.watch(live.guards.reads)
         return self.graph.python_code("self")
 

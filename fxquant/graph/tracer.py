@@ -23,11 +23,12 @@ from fxquant.graph.ambient import refuse_ambient
 from fxquant.graph.bytecode import is_user_file
 from fxquant.graph.guards import LITERALS, Reads
 from fxquant.graph.isolation import isolated
-from fxquant.graph.ops import ALIASING, module_op
+from fxquant.graph.ops import module_op
 from fxquant.graph.origin import Call, Origin
 from fxquant.graph.proxy import Lent, Member, Untraceable, Value
 from fxquant.graph.region import Region
 from fxquant.graph.watch import Containers, Watch, grad_and_autocast_state
+from fxquant.kinds import ALIASING
 from fxquant.nn.layer import QuantizedLayer
 from fxquant.utils.modules import MODULE_STATE, is_inserted, join, own_modules, plain_attributes, user_class
 

@@ -23,8 +23,9 @@ from torch.overrides import TorchFunctionMode
 
 from fxquant.errors import ConfigError
 from fxquant.graph.bytecode import is_user_file
-from fxquant.graph.ops import LAYERS, PRODUCTS, function_op, module_op
+from fxquant.graph.ops import function_op, module_op
 from fxquant.graph.places import DEPTH, Place, Step, digest, function_digest, step_of
+from fxquant.kinds import LAYERS, PRODUCTS
 from fxquant.utils.modules import join
 
 # torch hands this function to a mode whole. A twin that sees no mode runs the body, whose calls do reach ours.

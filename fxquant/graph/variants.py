@@ -16,12 +16,11 @@ from fxquant.errors import ConfigError
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.graph.aliasing import resolve_in_place
 from fxquant.graph.factors import Factor, convert, factors_of
-from fxquant.graph.layout import restore_layout
-from fxquant.graph.ops import PRODUCTS, Kind
 from fxquant.graph.origin import Call, Origin, arguments_of, origin_of, set_arguments
 from fxquant.graph.patches import PATCH_STEP, as_product
 from fxquant.graph.region import Region
 from fxquant.graph.simplify import remove_unused_reads, simplify
+from fxquant.kinds import PRODUCTS, Kind
 from fxquant.nn.layer import QuantizedLayer
 from fxquant.observer import RangeObserver
 from fxquant.utils.modules import is_inserted
@@ -77,14 +76,11 @@ def _is_replaced(node: fx.Node) -> bool:
     return node.op == "call_module" and origin is not None and bool(origin.place)
 
 
-def _plain(value: Any) -> Any:
-    return value.args[0] if isinstance(value, fx.Node) and value.target is restore_layout else value
-
-
 def _changes(node: fx.Node) -> dict[int, fx.Node]:
     """The arguments of a node that the inserter has replaced, by index."""
-    pairs = zip(node.meta.get("operands", ()), map(_plain, arguments_of(node)), strict=False)
-    return {index: value for index, (name, value) in enumerate(pairs) if name and value.name != name}
+    pairs = zip(node.meta.get("operands", ()), arguments_of(node), strict=False)
+    nodes = ((index, name, value) for index, (name, value) in enumerate(pairs) if isinstance(value, fx.Node))
+    return {index: value for index, name, value in nodes if name and value.name != name}
 
 
 def transplant(
@@ -240,13 +236,12 @@ class _Transplant:
 
     def _copy(self, source: fx.Node, operands: dict[str, Any]) -> Any:
         """Return what stands for a node of the base: an operand, or a copy of what the inserter made from operands."""
-        source = _plain(source)
         if source.name in operands:
             value = operands[source.name]
             return self._converted(value, self.base_factors.get(source)) if isinstance(value, fx.Node) else value
         module, kwargs = self.base.called(source), dict(source.kwargs)
-        if kwargs.get("on_grid") and operands.get(_plain(source.args[0]).name) not in self.rounded:
-            return self._rounded_again(source, operands[_plain(source.args[0]).name])
+        if kwargs.get("on_grid") and operands.get(source.all_input_nodes[0].name) not in self.rounded:
+            return self._rounded_again(source, operands[source.all_input_nodes[0].name])
         args, kwargs = fx.map_arg((source.args, kwargs), lambda each: self._copy(each, operands))
         if (key := (source, str((args, kwargs)))) not in self.copies:
             copy = self.copies[key] = self.graph.create_node(source.op, source.target, args, kwargs)
@@ -259,7 +254,7 @@ class _Transplant:
     def _rounded_again(self, source: fx.Node, value: fx.Node) -> fx.Node:
         """Round a tensor that in the base is on the grid already, but here may come from anywhere."""
         calls = (each for each in self.base.graph.nodes if each.target == source.target and each.op == "call_module")
-        first = _plain(next(each for each in calls if not each.kwargs.get("on_grid")).args[0])
+        first = next(each for each in calls if not each.kwargs.get("on_grid")).all_input_nodes[0]
         wanted, result = self.base_factors.get(first), self.base_factors.get(source)
         wanted = wanted and result and Factor(wanted.holder, result.trailing)
         if (key := (source, value)) not in self.copies:

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from fxquant.analysis.sensitivity import at_width, sensitivity
 from fxquant.api.mixed_precision import cheapest
 from fxquant.errors import ConfigError, unknown
-from fxquant.graph.ops import LAYERS, module_op
+from fxquant.graph.ops import module_op
+from fxquant.kinds import LAYERS
 from fxquant.nn import QuantizedWeights
 from fxquant.nn.weights import Operands
 from fxquant.ptq.calibration import calibrate

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fxquant.accel.recipes import is_worth_remaking
+from fxquant.accel.saving import recomputed
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.fake_quantize.kernels import fake_quantize
-from fxquant.fake_quantize.recipes import is_worth_remaking
-from fxquant.fake_quantize.saving import recomputed
 from fxquant.utils.modules import has_hooks
 
 

@@ -19,11 +19,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fxquant.accel.product import fast_product
+from fxquant.accel.reuse import forget, reused
 from fxquant.errors import ConfigError
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.nn.batch_norm import is_fixed, scale_and_shift
-from fxquant.nn.product import fast_product
-from fxquant.nn.reuse import forget, reused
 from fxquant.nn.weights import Operands, QuantizedWeights
 from fxquant.scheme import along, usable_scale
 from fxquant.utils.modules import extend
@@ -105,7 +105,7 @@ class QuantizedLayer(QuantizedWeights):
             if self.sites is not None:
                 return self.sites.call_layer(self, input, output_size)
         quantizer = self.weight_fake_quant
-        rescales = source is not None and (source.gain is not None or source.input_factor is not None)
+        rescales = source is not None and (source.smoothing_scale is not None or source.input_factor is not None)
         active = quantizer.quantizing or quantizer.observing or rescales
         if active and channels_last and input.dim() == 4 and input.is_cpu and not torch.compiler.is_exporting():
             input = input.contiguous(memory_format=torch.channels_last)
@@ -232,7 +232,8 @@ class QuantizedLayer(QuantizedWeights):
     def _folds_freely(self: Any) -> bool:
         scheme = self.weight_fake_quant.scheme
         own_scales = scheme.per_channel and not scheme.block_size and (self.output_axis == 0 or self.groups == 1)
-        return own_scales and scheme.quant_min == -scheme.quant_max and not scheme.pot_scale and scheme.number != "log"
+        any_scale = scheme.format.takes_any_scale and not scheme.pot_scale
+        return own_scales and any_scale and scheme.quant_min == -scheme.quant_max
 
     def _unfolded_weight(self, weight: Tensor, scale: Constant) -> Tensor:
         if self._folds_freely:

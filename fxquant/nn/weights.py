@@ -52,9 +52,9 @@ class QuantizedWeights(nn.Module):
         """Return the weight that undoes the equalization factor and the gain of its input's quantizer."""
         if source is not None and source.input_factor is not None:
             weight = (weight / self.by_input_channel(source.input_factor, weight)).to(weight.dtype)
-        if source is None or source.gain is None or source.inverse is not None:
+        if source is None or source.smoothing_scale is None or source.inverse_smoothing_scale is not None:
             return weight
-        return (weight / self.by_input_channel(source.gain, weight)).to(weight.dtype)
+        return (weight / self.by_input_channel(source.smoothing_scale, weight)).to(weight.dtype)
 
     def compensated(self, bias: Tensor | None, weight: Tensor, source: FakeQuantize | None) -> Tensor | None:
         """The bias that, beside this matrix, undoes the offset of its input's quantizer."""
@@ -116,7 +116,7 @@ class QuantizedWeights(nn.Module):
 def _accumulates_in_int32(source: FakeQuantize | None, weight: FakeQuantize) -> bool:
     if source is None or not source.quantizing or source.axis is not None:
         return False
-    return all(each.bitwidth <= 8 and each.scheme.number == "int" for each in (source, weight))
+    return all(each.bitwidth <= 8 and each.scheme.format.is_integer for each in (source, weight))
 
 
 def _fit_bias(grid: Grid, bias: Tensor, input_scale: Tensor) -> tuple[Grid, Grid]:

@@ -11,6 +11,8 @@ from fxquant.scheme import QuantizeScheme
 from fxquant.utils.replicas import Replicable
 
 Statistics = Mapping[str, Tensor]
+# The names of buffers in checkpoints of format 1 and the state dicts of that time.
+FORMAT_1_BUFFERS = {"gain": "smoothing_scale", "inverse": "inverse_smoothing_scale"}
 
 
 class KeepsPrecision(Replicable):
@@ -23,8 +25,11 @@ class KeepsPrecision(Replicable):
 
         return super()._apply(move, recurse)
 
-    def match_optional(self, state_dict: Mapping[str, Any], prefix: str, *names: str) -> None:
+    def match_optional(self, state_dict: dict[str, Any], prefix: str, *names: str) -> None:
         """Make or drop the buffers ``names``, as the state about to be loaded has them or not."""
+        for old, new in FORMAT_1_BUFFERS.items():
+            if prefix + old in state_dict:
+                state_dict[prefix + new] = state_dict.pop(prefix + old)
         own = next(self.buffers())
         for name in names if any(prefix + each in state_dict for each in self._buffers) else ():
             saved = state_dict.get(prefix + name)

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxquant.accel.compiler import Kernel
 from fxquant.observer.base import Observer, in_memory_order
-from fxquant.utils.compiler import Kernel
 from fxquant.utils.replicas import original_of
 
 _DECAY = 0.1
@@ -45,13 +45,13 @@ class RangeObserver(Observer):
     A tensor that is ``masked`` gets no range at all, so that the runtime leaves it in float.
     """
 
-    gain: Tensor | None
+    smoothing_scale: Tensor | None
     observer_enabled: Tensor  # Carries ``observing`` through a state dict.
 
     def __init__(self, masked: bool = False) -> None:
         super().__init__()
         self.masked, self.observing = masked, True
-        self.register_buffer("gain", None)
+        self.register_buffer("smoothing_scale", None)
         self.register_buffer("observer_enabled", torch.ones(1, dtype=torch.uint8))
 
     def forward(self, x: Any) -> Any:
@@ -60,7 +60,7 @@ class RangeObserver(Observer):
         # In eval mode only a backward pass tells training with fixed BN from evaluation.
         if not (self.training or self.observing or (x.requires_grad and not torch.compiler.is_compiling())):
             return x
-        values = x.detach() if self.gain is None else x.detach() * self.gain
+        values = x.detach() if self.smoothing_scale is None else x.detach() * self.smoothing_scale
         if self.training and not self.is_replica:
             with torch.no_grad():
                 _follow_values(in_memory_order(values).detach(), self.min_val, self.max_val, self.count)
@@ -94,7 +94,7 @@ class RangeObserver(Observer):
         super()._save_to_state_dict(*args)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        self.match_optional(state_dict, prefix, "gain")
+        self.match_optional(state_dict, prefix, "smoothing_scale")
         if (count := state_dict.get(prefix + "count")) is not None:
             # In a state that lacks the switch, a range that has seen data is taken as final.
             self.observing = bool(state_dict.setdefault(prefix + "observer_enabled", (count == 0).to(torch.uint8)))

@@ -13,10 +13,9 @@ from typing import Any
 from torch import fx, nn
 
 from fxquant.fake_quantize import FakeQuantize
-from fxquant.graph.layout import is_channels_last
-from fxquant.graph.ops import Kind
+from fxquant.graph.program import Program, lowered
 from fxquant.graph.region import Region
-from fxquant.graph.traced import Program
+from fxquant.kinds import Kind
 from fxquant.nn import QuantizedWeights
 
 _PLAIN_LAYERS, _MOST_LAYERS = 3, 8
@@ -40,7 +39,7 @@ def find_blocks(region: Region, single_layers: bool) -> list[Block]:
     constants = region.constants()
     change = [0] * (len(nodes) + 2)
     for node, last in last_read.items():
-        incidental = node in constants or node.target is is_channels_last or region.kind(node) is Kind.METADATA
+        incidental = node in constants or region.kind(node) is Kind.METADATA
         if not incidental and last >= 0:
             change[position.get(node, -1) + 1] += 1
             change[last + 1] -= 1
@@ -81,7 +80,7 @@ def find_blocks(region: Region, single_layers: bool) -> list[Block]:
             tuple(node.name for node in inputs),
             tuple(node.name for node in outputs),
             tuple(node.name for node in inputs if last_read[node] < end),
-            Program(graph).run,
+            Program(graph, lowered(Region(region.path, region.module, graph))).run,
         )
 
     return [block(start, end) for start, end in itertools.pairwise([*cuts, len(nodes)]) if start < end]

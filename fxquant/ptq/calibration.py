@@ -12,16 +12,16 @@ from torch import Tensor, nn
 
 from fxquant.errors import CalibrationError, ConfigError
 from fxquant.fake_quantize import FakeQuantize
+from fxquant.nn.parts import outer_links
+from fxquant.nn.ranges import check_finite, is_distributed, quantizers, synchronize
+from fxquant.nn.switches import Switch, SwitchKeeper
 from fxquant.observer import Observer, RangeObserver
 from fxquant.ptq.optimizers import checking_optimizers
 from fxquant.ptq.settling import check_call_selectors, find_training_sites, settle, share_first_step
 from fxquant.utils.batches import run_batch
 from fxquant.utils.modules import evaluating, unwrap
-from fxquant.utils.parts import outer_links
 from fxquant.utils.progress import with_progress
-from fxquant.utils.ranges import check_finite, is_distributed, quantizers, synchronize
 from fxquant.utils.snapshots import snapshot
-from fxquant.utils.state import Switch, SwitchKeeper
 
 Forward = Callable[[nn.Module, Any], Any]
 

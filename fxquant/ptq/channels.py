@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from fxquant.graph.ops import Kind
+from fxquant.kinds import Kind
 from fxquant.ptq.probes import LayerCall
 from fxquant.ptq.products import Product, watchable
 from fxquant.ptq.sample import Chunk

@@ -105,7 +105,7 @@ def descend(
     fitted, dropping = examples[: -len(held)] or held, False
 
     def operands(call: LayerCall) -> Operands:
-        if call.name in free and call.name not in layers and call.holder.weight_fake_quant.scheme.number == "int":
+        if call.name in free and call.name not in layers and call.holder.weight_fake_quant.scheme.format.is_integer:
             with torch.no_grad():
                 layers[call.name] = _Layer(call)
         if call.name in layers:

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fxquant.graph.ops import Kind
+from fxquant.kinds import Kind
 from fxquant.ptq.gptq import round_with_feedback, solve
 from fxquant.ptq.patches import sample_rows
 from fxquant.ptq.products import Product
@@ -74,7 +74,7 @@ class LayerFit:
             return
         call, original = self.call, self.call.parameter.clone()
         result = nearest = self.as_matrix(call.operands().weight)
-        if steps.weights and self.weight.shape[2] <= _WIDEST and call.holder.weight_fake_quant.scheme.number == "int":
+        if steps.weights and self.weight.shape[2] <= _WIDEST and call.holder.weight_fake_quant.scheme.format.is_integer:
             self._round(steps.on_grid)
             result = self.as_matrix(call.operands().weight)
             if not self.left(result).norm() <= self.left(nearest).norm():

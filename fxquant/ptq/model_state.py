@@ -16,10 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.fake_quantize import FakeQuantize
+from fxquant.nn.switches import SwitchKeeper
 from fxquant.observer import Observer
 from fxquant.utils.modules import device_of, plain_attributes
 from fxquant.utils.snapshots import is_same, snapshot
-from fxquant.utils.state import SwitchKeeper
 
 Slot = tuple[str, str, bool]  # The path of a module, a name in it, and whether that is a buffer's.
 State = Mapping[Slot, object]

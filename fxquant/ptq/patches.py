@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxquant.graph.ops import Kind
+from fxquant.kinds import Kind
 from fxquant.ptq.products import Product
 
 

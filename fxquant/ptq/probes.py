@@ -1,8 +1,7 @@
 """Looking inside a prepared model while it runs."""
 
-import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +12,11 @@ from fxquant.errors import ConfigError
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.fake_quantize.pairs import PAIR_LIMIT, BoundedPairs, pair_bounds, partners
 from fxquant.nn import QuantizedLayer, QuantizedWeights
+from fxquant.nn.interception import intercept
 from fxquant.nn.pruning import MaskedWeight, masked_weight
+from fxquant.nn.ranges import quantizers
 from fxquant.nn.weights import Operands
-from fxquant.observer import RangeObserver
 from fxquant.scheme import Grid
-from fxquant.utils.ranges import quantizers
 
 
 @dataclass(frozen=True)
@@ -127,20 +126,7 @@ def _sets_range(steps: Tensor, grid: Grid, low: Tensor, high: Tensor) -> Tensor:
     return extreme & ((steps > high - 0.5) | (steps < low + 0.5))
 
 
-@contextmanager
-def overriding(module: nn.Module, name: str, function: Callable[..., Any]) -> Iterator[None]:
-    """Put ``function`` in place of a method. Overrides nest."""
-    earlier, vars(module)[name] = vars(module).get(name), function
-    try:
-        yield
-    finally:
-        del vars(module)[name]
-        if earlier is not None:
-            vars(module)[name] = earlier
-
-
-@contextmanager
-def intercepting_layers(model: nn.Module, handle: Callable[[LayerCall], Operands]) -> Iterator[None]:
+def intercepting_layers(model: nn.Module, handle: Callable[[LayerCall], Operands]) -> AbstractContextManager[None]:
     """Let ``handle`` give the operands of every operation with weights."""
     masks: dict[str, MaskedWeight | None] = {}
 
@@ -152,28 +138,22 @@ def intercepting_layers(model: nn.Module, handle: Callable[[LayerCall], Operands
         parameter, mask = masks[name] or (weight, None)
 
         def compute() -> Operands:
-            return own(holder, parameter if mask is None else parameter * mask, *args[1:], **kwargs)
+            return own(parameter if mask is None else parameter * mask, *args[1:], **kwargs)
 
         return handle(LayerCall(name, holder, parameter, bias, source, tuple(terms) if folds else None, compute, mask))
 
-    with ExitStack() as stack:
-        for name, module in model.named_modules():
-            if isinstance(module, QuantizedWeights):
-                wrapped = functools.partial(operands, name, module, type(module).operands)
-                stack.enter_context(overriding(module, "operands", wrapped))
-        yield
+    return intercept(model, operands=operands)
 
 
-@contextmanager
-def intercepting_activations(model: nn.Module, handle: Callable[[FakeQuantize, Tensor], Tensor]) -> Iterator[None]:
-    """Let ``handle`` stand in for the rounding of every activation quantizer that is on. It gets the gain applied."""
-    with ExitStack() as stack:
-        for quantizer in activation_quantizers(model).values():
-            stack.enter_context(overriding(quantizer, "quantize", functools.partial(handle, quantizer)))
-        for observer in model.modules():
-            if isinstance(observer, RangeObserver):  # It would take a probe's backward pass for training.
-                stack.enter_context(overriding(observer, "take", lambda *_, **__: None))
-        yield
+def intercepting_activations(
+    model: nn.Module, handle: Callable[[FakeQuantize, Tensor], Tensor]
+) -> AbstractContextManager[None]:
+    """Let ``handle`` stand in for the rounding of every activation quantizer that is on. It gets the smoothed input."""
+
+    def rounding(name: str, quantizer: FakeQuantize, own: Callable[..., Tensor], x: Tensor) -> Tensor:
+        return handle(quantizer, x)
+
+    return intercept(model, rounding=rounding)
 
 
 @contextmanager

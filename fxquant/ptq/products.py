@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fxquant.graph.ops import LAYERS, PRODUCTS, Op, function_op
+from fxquant.graph.ops import Op, function_op
+from fxquant.kinds import LAYERS, PRODUCTS
 from fxquant.nn.weights import Operands
 from fxquant.ptq.probes import LayerCall, intercepting_layers
 from fxquant.utils.matmul import linear

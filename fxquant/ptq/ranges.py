@@ -65,7 +65,7 @@ def range_candidates(model: nn.Module, sample: Sample, *, rescale: bool = True, 
     influences = {
         q: each
         for q, each in influences.items()
-        if each.weighted.any() and q.scheme.number == "int" and q.offset is None
+        if each.weighted.any() and q.scheme.format.is_integer and q.offset is None
     }
     # The price of a gain leaves out the writers' weights, which is right only if each channel has its own scale.
     calls = [call for each in influences.values() for call in each.readers.values()]
@@ -117,7 +117,7 @@ def _set_range(quantizer: FakeQuantize, influence: Influence) -> None:
 
 @dataclass(frozen=True)
 class _Option:
-    gain: Tensor
+    smoothing_scale: Tensor
     errors: dict[FakeQuantize, float]
 
 
@@ -147,18 +147,18 @@ def _rescale(influences: Influences, streams: list[Stream], detours: bool) -> li
             return False
         errors.update(option.errors)
         for quantizer in option.errors:
-            influences[quantizer].rescale(option.gain)
+            influences[quantizer].rescale(option.smoothing_scale)
         return True
 
     stale = []
     for stream, option in joint:
         if take(option, stream.free):
-            stream.rescale(option.gain)
+            stream.rescale(option.smoothing_scale)
             stale += stream.observers
             single |= {q: _best_gain({q: influences[q]}) for q in stream.quantizers if q in single}
     for quantizer, option in single.items():
         if take(option, quantizer in alone and alone[quantizer].free):
-            gain = option.gain.reshape(-1, *[1] * (influences[quantizer].trailing or 0))
+            gain = option.smoothing_scale.reshape(-1, *[1] * (influences[quantizer].trailing or 0))
             quantizer.amplify(gain, quantizer.rescaling == "output")
     return stale
 

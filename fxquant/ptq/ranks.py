@@ -12,11 +12,11 @@ import torch.distributed as dist
 from torch import nn
 
 from fxquant.errors import ConfigError
+from fxquant.nn.ranges import is_distributed
 from fxquant.ptq.calibration import Forward
 from fxquant.ptq.sample import MOST_CHUNKS, Chunk, Sample
 from fxquant.utils.logger import logger
 from fxquant.utils.modules import device_of
-from fxquant.utils.ranges import is_distributed
 from fxquant.utils.trees import map_tensors
 
 _T = TypeVar("_T")

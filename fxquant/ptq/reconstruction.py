@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from fxquant.errors import suggest
 from fxquant.graph.traced import regions_of
 from fxquant.graph.untraced import paused
+from fxquant.nn.interception import overriding
 from fxquant.ptq.blocks import Block, find_blocks, forward_by_blocks
 from fxquant.ptq.descent import Example, descend
 from fxquant.ptq.fitting import Steps
 from fxquant.ptq.lockstep import in_pairs, lockstep, most_pairs, pause
-from fxquant.ptq.probes import in_float, intercepting_activations, overriding
+from fxquant.ptq.probes import in_float, intercepting_activations
 from fxquant.ptq.products import Product, watchable
 from fxquant.ptq.projection import back_propagate
 from fxquant.ptq.recipe import Recipe

@@ -18,13 +18,13 @@ from fxquant.custom_quantizer.sites import Sites
 from fxquant.errors import CheckpointError
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.graph.watch import random_state_kept
+from fxquant.nn.ranges import quantizers
 from fxquant.observer import Observer
 from fxquant.ptq.calibration import Forward, as_batches
 from fxquant.ptq.recipe import Recipe
 from fxquant.utils.checksums import checksum
 from fxquant.utils.files import staged
 from fxquant.utils.modules import plain_attributes
-from fxquant.utils.ranges import quantizers
 from fxquant.utils.snapshots import snapshot
 from fxquant.utils.trees import leaves_in
 

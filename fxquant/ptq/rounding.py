@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxquant.graph.ops import Kind
+from fxquant.kinds import Kind
 from fxquant.ptq.calibration import Forward
 from fxquant.ptq.fitting import LayerFit, Steps, correct_transposed_bias
 from fxquant.ptq.lockstep import in_pairs, interleaved, lockstep, most_pairs, pause

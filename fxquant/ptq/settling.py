@@ -16,10 +16,10 @@ from fxquant.graph.traced import TracedForward
 from fxquant.graph.untraced import PythonForward
 from fxquant.graph.watch import random_state_kept
 from fxquant.nn import QuantizedLayer
+from fxquant.nn.ranges import quantizers, synchronize
+from fxquant.nn.switches import Switch
 from fxquant.utils.logger import logger
 from fxquant.utils.modules import copy_model
-from fxquant.utils.ranges import quantizers, synchronize
-from fxquant.utils.state import Switch
 
 
 def find_training_sites(model: nn.Module, run: Callable[[nn.Module], Any]) -> None:

@@ -10,11 +10,12 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
-from fxquant.graph.ops import Kind
 from fxquant.graph.traced import regions_of
+from fxquant.kinds import Kind
+from fxquant.nn.interception import overriding
 from fxquant.observer import RangeObserver
 from fxquant.ptq.channels import Layouts
-from fxquant.ptq.probes import in_float, intercepting_activations, overriding
+from fxquant.ptq.probes import in_float, intercepting_activations
 from fxquant.ptq.sample import Sample
 from fxquant.utils.progress import with_progress
 
@@ -54,6 +55,6 @@ def update_table_ranges(model: nn.Module, stale: list[RangeObserver], sample: Sa
         if len({each.shape for each in seen}) == 1:
             peak = torch.stack(seen).amax(0)
             gain = (peak.max() / peak.clamp(min=1e-30)).clamp(1, _LARGEST_GAIN) ** _EXPONENT
-            observer.gain = gain[0] if gain.numel() > 1 and gain.max() > 2 else None
-            observer.max_val.fill_(peak.max() * (1 if observer.gain is None else _HEADROOM))
+            observer.smoothing_scale = gain[0] if gain.numel() > 1 and gain.max() > 2 else None
+            observer.max_val.fill_(peak.max() * (1 if observer.smoothing_scale is None else _HEADROOM))
             observer.min_val.copy_(-observer.max_val)

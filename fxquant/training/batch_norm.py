@@ -11,15 +11,16 @@ from torch import Tensor, nn
 
 from fxquant.custom_quantizer.record import record_of
 from fxquant.errors import CalibrationError
-from fxquant.graph.ops import Kind, module_op
+from fxquant.graph.ops import module_op
+from fxquant.kinds import Kind
 from fxquant.nn import QuantizedLayer
 from fxquant.nn.batch_norm import freeze, has_statistics
+from fxquant.nn.ranges import gather
 from fxquant.ptq.calibration import Forward, as_batches
 from fxquant.ptq.optimizers import checking_optimizers
 from fxquant.utils.batches import run_batch
 from fxquant.utils.modules import evaluating, unwrap, user_class
 from fxquant.utils.progress import with_progress
-from fxquant.utils.ranges import gather
 
 
 def batch_norms(model: nn.Module) -> list[Any]:

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from fxquant.nn.ranges import quantizers, synchronize
 from fxquant.training.batch_norm import freeze_bn
-from fxquant.utils.ranges import quantizers, synchronize
 
 
 def _of_quantizers(model: nn.Module) -> list[nn.Parameter]:

@@ -97,7 +97,7 @@ def test_faults_in_the_float_model(files, plant, message):
 
 def test_a_gain_of_the_table_route_must_be_undone(tmp_path):
     prepared = calibrated(lively(Residual()))
-    prepared.conv_post_act_range.gain = torch.linspace(1, 2, 16).reshape(-1, 1, 1)
+    prepared.conv_post_act_range.smoothing_scale = torch.linspace(1, 2, 16).reshape(-1, 1, 1)
     result = export(prepared, tmp_path, images())
     edit(result.deploy_model, change("conv_post_act_range.inverse_gain", lambda each: each * np.float32(1.01)))
     with pytest.raises(VerificationError, match="conv_post_act_range_with_gain"):

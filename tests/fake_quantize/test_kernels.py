@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 import fxquant
 from fxquant import QuantizeScheme
+from fxquant.accel.compiler import Kernel
 from fxquant.fake_quantize import LearnableFakeQuantize, TrackingFakeQuantize
 from fxquant.fake_quantize.kernels import fake_quantize
 from fxquant.observer import MinMaxObserver
 from fxquant.scheme import Grid
-from fxquant.utils.compiler import Kernel
 from tests.helpers import Residual, calibrated, images, lively, snr, train
 
 
@@ -184,7 +184,7 @@ def test_everything_works_with_no_compiler(tmp_path):
     script = """
 import torch
 from tests.helpers import Residual, calibrated, images, train
-from fxquant.utils.compiler import Kernel
+from fxquant.accel.compiler import Kernel
 x = images(8, 64)
 assert train(calibrated(Residual()), x)(x).isfinite().all() and not Kernel.compiler_works
 """

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import fxquant
+from fxquant.accel.compiler import Kernel
 from fxquant.custom_quantizer.factory import FakeQuantizeDict, ObserverDict
 from fxquant.fake_quantize import LearnableFakeQuantize
 from fxquant.observer import MinMaxObserver
 from fxquant.scheme import QuantizeScheme
-from fxquant.utils.compiler import Kernel
 from tests.helpers import Residual, activation_quantizers, calibrated, images, lively
 
 

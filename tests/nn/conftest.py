@@ -1,7 +1,7 @@
 import pytest
 
-from fxquant.fake_quantize import recipes
-from fxquant.nn import chain, fused_norm, integer, product
+import fxquant.nn  # noqa: F401
+from fxquant.accel import chain, fused_norm, integer, product, recipes
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from fxquant.nn import chain, integer
+from fxquant.accel import chain, integer
 from tests.helpers import activation_quantizers, assert_equals_float, calibrated, cbr, images, lively, snr
 from tests.nn.comparing import assert_same_gradients, backward_nodes, saved_bytes, watched
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fxquant
-from fxquant.nn import reuse
-from fxquant.nn.pool import LeanMaxPool
+from fxquant.accel import reuse
+from fxquant.accel.pool import LeanMaxPool
 from fxquant.utils.modules import extend
 from tests.helpers import Residual, calibrated, cbr, images, lively, snr
 from tests.nn.comparing import assert_same_gradients, backward_nodes, saved_bytes, watched

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from fxquant.nn import integer
+from fxquant.accel import integer
 from tests.helpers import calibrated, lively, snr
 
 pytestmark = pytest.mark.skipif(not integer.largest_product(), reason="needs oneDNN's INT8 kernels")

@@ -8,8 +8,8 @@ from torch import nn
 
 import fxquant
 from fxquant.custom_quantizer.factory import FakeQuantizeDict, ObserverDict
+from fxquant.nn.ranges import quantizers
 from fxquant.observer import RangeObserver
-from fxquant.utils.ranges import quantizers
 from tests.graph import models
 from tests.helpers import Residual, calibrated, images, lively, snr
 

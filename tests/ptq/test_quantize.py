@@ -100,7 +100,9 @@ def test_gains_behind_relu_and_layer_norm_fold_into_weights(tmp_path):
     uneven(lively(chain)[1], chain[3])
     for model, name in ((chain, "_0"), (Transformer(), "norm")):
         prepared = quantized(model)
-        gains = {n: q.gain for n, q in prepared.named_modules() if n.startswith(name) and n.endswith("quantizer")}
+        gains = {
+            n: q.smoothing_scale for n, q in prepared.named_modules() if n.startswith(name) and n.endswith("quantizer")
+        }
         assert any(gain is not None for gain in gains.values())
         constants = [each.name for each in onnx.load(export(prepared, tmp_path, smooth(2)).onnx).graph.initializer]
         assert not [each for each in constants if each.startswith(name) and each.endswith(".gain")]

@@ -35,7 +35,7 @@ class Constants:
     def _fault(self, step: Step, name: str) -> str | None:
         grid, constants = step.grid, self.graph.initializers
         assert grid is not None
-        if grid.number == "log":
+        if grid.format.onnx_type(grid) is None:
             return None if step.round or torch.equal(_tensor(constants[name]), step.value) else "its values differ"
         if f"{name}.scale" not in constants:
             return None if step.round else "it is not quantized"

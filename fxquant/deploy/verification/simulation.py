@@ -1,10 +1,8 @@
 """Runs of the simulation, with every weight and every rounding written down in order."""
 
-import functools
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -12,6 +10,8 @@ from fxquant.deploy.flat import Flat, export_copy
 from fxquant.deploy.inputs import ExampleCall
 from fxquant.deploy.markers import call_name, marker_name
 from fxquant.fake_quantize import FakeQuantize
+from fxquant.nn.interception import intercept
+from fxquant.nn.ranges import quantizers
 from fxquant.nn.weights import Operands, QuantizedWeights
 from fxquant.scheme import Grid
 from fxquant.utils.modules import join
@@ -43,34 +43,32 @@ class Simulator:
     def __init__(self, model: nn.Module, call: ExampleCall) -> None:
         self._flat = Flat(export_copy(model), call)
         self._found, self._calls = Simulation({}), Counter[str]()
-        self.gains: list[Tensor] = []
-        for name, module in self._flat.model.named_modules():
-            if isinstance(module, FakeQuantize):
-                module.observing = False
-                if not module.for_weight:
-                    vars(module)["forward"] = functools.partial(self._activation, name, module)
-                    self.gains += [] if module.gain is None else [module.gain.reshape(-1)]
-            elif isinstance(module, QuantizedWeights):
-                vars(module)["operands"] = functools.partial(self._operands, name, module)
+        scales = (each.smoothing_scale for each in quantizers(self._flat.model).values())
+        self.gains = [scale.reshape(-1) for scale in scales if scale is not None]
 
     def run(self, inputs: Mapping[str, Tensor]) -> Simulation:
         found = self._found = Simulation(inputs)
         self._calls.clear()
-        found.outputs = self._flat.run(inputs)
+        with intercept(self._flat.model, activation=self._activation, operands=self._operands):
+            found.outputs = self._flat.run(inputs)
         self._found = Simulation({})
         return found
 
-    def _activation(self, name: str, quantizer: FakeQuantize, x: Any, on_grid: bool = False) -> Any:
+    def _activation(
+        self, name: str, quantizer: FakeQuantize, own: Callable[..., object], x: object, on_grid: bool = False
+    ) -> object:
         if isinstance(x, Tensor) and x.is_floating_point() and quantizer.quantizing:
             name = marker_name(name, quantizer, on_grid)
-            value = x.clone() if on_grid or quantizer.gain is None else quantizer.amplified(x)
-            own = call_name(name, self._calls[name])
-            self._found.steps.append(Step(name, self._found.layer, value, quantizer.grid(), own, quantizer.quantize))
+            value = x.clone() if on_grid or quantizer.smoothing_scale is None else quantizer.amplified(x)
+            call = call_name(name, self._calls[name])
+            self._found.steps.append(Step(name, self._found.layer, value, quantizer.grid(), call, quantizer.quantize))
             self._calls[name] += 1
-        return type(quantizer).forward(quantizer, x, on_grid)
+        return own(x, on_grid)
 
-    def _operands(self, name: str, holder: QuantizedWeights, *args: Any, **kwargs: Any) -> Operands:
-        made, self._found.layer = type(holder).operands(holder, *args, **kwargs), holder.owner or name
+    def _operands(
+        self, name: str, holder: QuantizedWeights, own: Callable[..., Operands], *args: object, **kwargs: object
+    ) -> Operands:
+        made, self._found.layer = own(*args, **kwargs), holder.owner or name
         for part, value, grid in (("weight", made.weight, made.weight_grid), ("bias", made.bias, made.bias_grid)):
             if value is not None and grid is not None:
                 self._found.steps.append(Step(join(name, part), self._found.layer, value, grid))

@@ -23,10 +23,10 @@ from fxquant.deploy.verification.runs import Runs, described, differs
 from fxquant.deploy.verification.simulation import Simulator
 from fxquant.deploy.verification.table import table_cost, table_fault
 from fxquant.errors import ConfigError, EngineError
+from fxquant.nn.parts import standalone
 from fxquant.runtime.onnx_files import load_model, model_files, to_ir
 from fxquant.utils.metrics import OutputErrors
 from fxquant.utils.modules import unwrap
-from fxquant.utils.parts import standalone
 
 _TABLE_FILES = ("_deploy_model.onnx", "_calibration.cache", "_clip_ranges.json")
 _FUSED_BY_ONNXRUNTIME = ("ONNXRuntime", "ONNX_QNN")

@@ -24,11 +24,11 @@ _STEPS = {"gain": ("Mul", "with_gain"), "offset": ("Add", "with_offset"), "inver
 def place_gains(marked: MarkedModel, editor: Editor) -> None:
     for node, marker in marked.marked_nodes():
         x, result = node.inputs[0] if node.inputs else None, node.outputs[0]
-        if marker.gain is None or x is None or marker.role is Role.RANGE:
+        if marker.smoothing_scale is None or x is None or marker.role is Role.RANGE:
             continue
-        if marker.inverse is not None:
+        if marker.inverse_smoothing_scale is not None:
             readers = list(result.uses())
-            restored = _step(editor, node, marker.name, "inverse_gain", result, marker.inverse)
+            restored = _step(editor, node, marker.name, "inverse_gain", result, marker.inverse_smoothing_scale)
             editor.graph.insert_after(node, restored.producer())  # type: ignore[arg-type]
             for reader, index in readers:
                 reader.replace_input_with(index, restored)
@@ -36,17 +36,17 @@ def place_gains(marked: MarkedModel, editor: Editor) -> None:
                 editor.graph.outputs[editor.graph.outputs.index(result)] = restored
                 name = restored.name
                 restored.name, result.name = result.name, name
-        folded = bool((marker.gain == 1).all()) or _fold(marked, editor, x, marker)
-        for part, value in (("gain", None if folded else marker.gain), ("offset", marker.offset)):
+        folded = bool((marker.smoothing_scale == 1).all()) or _fold(marked, editor, x, marker)
+        for part, value in (("gain", None if folded else marker.smoothing_scale), ("offset", marker.offset)):
             if value is not None:
                 node.replace_input_with(0, x := _step(editor, node, marker.name, part, x, value))
 
 
 def there_and_back(editor: Editor, node: ir.Node, marker: Marker, x: ir.Value) -> ir.Value:
     """Put a gain and its inverse in place of a marker. Returns the tensor between them, which a table may round."""
-    assert marker.gain is not None
-    scaled = _step(editor, node, marker.name, "gain", x, marker.gain)
-    editor.replace(node, _step(editor, node, marker.name, "inverse_gain", scaled, 1 / marker.gain))
+    assert marker.smoothing_scale is not None
+    scaled = _step(editor, node, marker.name, "gain", x, marker.smoothing_scale)
+    editor.replace(node, _step(editor, node, marker.name, "inverse_gain", scaled, 1 / marker.smoothing_scale))
     return scaled
 
 
@@ -64,8 +64,8 @@ def _private_producer(value: ir.Value | None) -> ir.Node | None:
 
 
 def _fold(marked: MarkedModel, editor: Editor, x: ir.Value, marker: Marker) -> bool:
-    assert marker.gain is not None and marker.grid is not None
-    gain, on_last_axis = marker.gain.reshape(-1), marker.gain.dim() == 1
+    assert marker.smoothing_scale is not None and marker.grid is not None
+    gain, on_last_axis = marker.smoothing_scale.reshape(-1), marker.smoothing_scale.dim() == 1
     top = (
         marker.grid.broadcast(0)[2] * marker.grid.scale - (0 if marker.offset is None else marker.offset)
     ) / gain.min()

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxquant.accel import integer, small_maps
+from fxquant.accel.codes import Codes, decode, encode
+from fxquant.accel.integer import Finish, Geometry
+from fxquant.accel.recipes import Recipe, recipe_of
+from fxquant.accel.saving import keep, kept, stand_in
 from fxquant.fake_quantize import FakeQuantize
-from fxquant.fake_quantize.recipes import Recipe, recipe_of
-from fxquant.fake_quantize.saving import keep, kept, stand_in
-from fxquant.nn import integer, small_maps
-from fxquant.nn.codes import Codes, decode, encode
-from fxquant.nn.integer import Finish, Geometry
 from fxquant.nn.weights import Operands
 from fxquant.utils.modules import has_hooks
 

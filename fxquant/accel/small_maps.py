@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxquant.nn.integer import Geometry
-from fxquant.utils.matmul import linear
+from fxquant.accel.integer import Geometry
+from fxquant.accel.matmul import linear
 
 _FEW_POSITIONS = 2048
 _POINTWISE = Geometry()

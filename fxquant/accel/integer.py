@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fxquant.accel.activations import BOUNDS
+from fxquant.accel.codes import Codes, has_codes, highest_code
+from fxquant.accel.compiler import Kernel
+from fxquant.accel.matmul import has_onednn
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.fake_quantize.kernels import dense_view, is_dense
-from fxquant.nn.activations import BOUNDS
-from fxquant.nn.codes import Codes, has_codes, highest_code
-from fxquant.utils.compiler import Kernel
-from fxquant.utils.matmul import has_onednn
 
 # Making the codes pays only if each input, and each weight, is in this many products.
 _USES_OF_INPUT, _USES_OF_WEIGHT = 128, 192

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from fxquant.fake_quantize.recipes import with_recipe
+from fxquant.accel.pool import lean_mean
+from fxquant.accel.recipes import with_recipe
 from fxquant.graph.region import Region
-from fxquant.nn.pool import lean_mean
 from fxquant.utils.modules import is_unwatched
 
 

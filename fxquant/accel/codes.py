@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fxquant.accel.compiler import Kernel
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.fake_quantize.kernels import dense_view
-from fxquant.utils.compiler import Kernel
 from fxquant.utils.modules import has_hooks
 
 

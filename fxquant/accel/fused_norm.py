@@ -13,15 +13,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxquant.accel.activations import BOUNDS
+from fxquant.accel.codes import decode, encode, has_codes
+from fxquant.accel.compiler import LONG_SUM, BackwardKernel, Kernel
+from fxquant.accel.recipes import is_worth_remaking, with_recipe
+from fxquant.accel.saving import gradients_of, keep, kept, stand_in
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.fake_quantize.kernels import dense_view, fake_quantize, gradients, rounded, scale_gradient
-from fxquant.fake_quantize.recipes import is_worth_remaking, with_recipe
-from fxquant.fake_quantize.saving import gradients_of, keep, kept, stand_in
-from fxquant.nn.activations import BOUNDS
-from fxquant.nn.codes import decode, encode, has_codes
 from fxquant.observer import RangeObserver
 from fxquant.scheme import Grid
-from fxquant.utils.compiler import LONG_SUM, BackwardKernel, Kernel
 
 # To a kernel, an activation is a pair of bounds, so that those share one compilation, or the name of a smooth one.
 _BOUNDS = {name: torch.tensor(ends, dtype=torch.float32, device="cpu") for name, ends in BOUNDS.items()}

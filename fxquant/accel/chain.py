@@ -12,14 +12,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fxquant.accel import integer
+from fxquant.accel.activations import BOUNDS
+from fxquant.accel.codes import Codes, decode, encode, has_codes, unsigned_grid
+from fxquant.accel.fused_norm import Tail, activate_and_round_, can_fuse, norm_and_round
+from fxquant.accel.product import geometry_of, on_codes
+from fxquant.accel.reuse import is_at_rest
 from fxquant.fake_quantize import FakeQuantize
-from fxquant.nn import integer
-from fxquant.nn.activations import BOUNDS
 from fxquant.nn.batch_norm import is_fixed
-from fxquant.nn.codes import Codes, decode, encode, has_codes, unsigned_grid
-from fxquant.nn.fused_norm import Tail, activate_and_round_, can_fuse, norm_and_round
-from fxquant.nn.product import geometry_of, on_codes
-from fxquant.nn.reuse import is_at_rest
 from fxquant.utils.modules import is_unwatched
 
 # Each step is a role and its module, if it has one. The roles: "range", "round", "idle", an addition, an activation.
@@ -74,7 +74,7 @@ def _take(layer: Any, steps: Steps, y: Tensor | None = None, other: Any = None) 
             break
         if role == "range":
             bare = activation is None and summand is None and observer is None
-            if trains and bare and module.training and module.gain is None:
+            if trains and bare and module.training and module.smoothing_scale is None:
                 observer = module
             elif trains or module.training or module.observing:
                 break

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from fxquant.accel.pool import LeanMaxPool
 from fxquant.fake_quantize import FakeQuantize
-from fxquant.graph.ops import ARITHMETIC, Kind
 from fxquant.graph.region import Region
+from fxquant.kinds import ARITHMETIC, Kind
 from fxquant.nn.layer import QuantizedLayer
-from fxquant.nn.pool import LeanMaxPool
 from fxquant.observer import RangeObserver
 from fxquant.utils.modules import extend, has_hooks
 
@@ -63,7 +63,7 @@ def use_channels_last(region: Region) -> None:
         elif inherited and (indifferent or isinstance(module, FakeQuantize | RangeObserver)):
             entry[node] = inherited
     # One layer does not repay the conversions, and a converted copy would miss a write to the original.
-    if len(layers) < 2 or not region.volatile.isdisjoint(entry):
+    if len(layers) < 2 or any(node.meta.get("volatile") for node in entry):
         return
     flags: dict[fx.Node, fx.Node] = {}
     for node, first in entry.items():

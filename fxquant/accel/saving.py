@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fxquant.fake_quantize.recipes import Recipe, recipe_of
+from fxquant.accel.recipes import Recipe, recipe_of
 
 _ZERO = torch.zeros((), dtype=torch.float32, device="cpu")
 

@@ -11,15 +11,25 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from fxquant.accel.activations import NAMES
+from fxquant.accel.chain import ADDITIONS, finish_chain, start_chain
+from fxquant.accel.layout import use_channels_last
+from fxquant.accel.lean import leaner
 from fxquant.fake_quantize import FakeQuantize
-from fxquant.graph.lean import leaner
-from fxquant.graph.ops import Kind
+from fxquant.graph.program import copy_graph, faster_graph
 from fxquant.graph.proxy import iadd
 from fxquant.graph.region import Region
+from fxquant.kinds import Kind
 from fxquant.nn import QuantizedLayer
-from fxquant.nn.activations import NAMES
-from fxquant.nn.chain import ADDITIONS, finish_chain, start_chain
 from fxquant.observer import RangeObserver
+
+
+@faster_graph.lowering
+def lower(region: Region) -> fx.Graph:
+    """Return a copy of the region's graph that runs channels-last and in fused calls."""
+    copy = Region(region.path, region.module, copy_graph(region.graph), bypassed=region.bypassed)
+    use_channels_last(copy)
+    return grouped(copy) or copy.graph
 
 
 def grouped(region: Region) -> fx.Graph | None:
