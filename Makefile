@@ -1,14 +1,29 @@
 VENV ?= .venv
+BASE_PYTHON ?= python3
 PYTHON := $(VENV)/bin/python
 # PHOTOS=path and FASHION=path add the accuracy benchmarks to "make bench".
 
-.PHONY: quickstart test gpu lint bench
+.PHONY: quickstart test test-runtime matrix gpu lint bench
 
 quickstart: $(VENV)/.examples
 	$(PYTHON) examples/quickstart.py
 
 test: $(VENV)/.test
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+# Installs fxquant.runtime as docs/runners.md says, into an environment that has no torch, and uses it.
+test-runtime:
+	$(BASE_PYTHON) -m venv $(VENV)-runtime
+	$(VENV)-runtime/bin/python -m pip install --quiet -r requirements/runtime.txt pytest
+	$(VENV)-runtime/bin/python -m pip install --quiet --no-deps .
+	$(VENV)-runtime/bin/python -I -m pytest -q --noconftest -o pythonpath= tests/without_torch.py
+
+# The oldest Python and torch that are supported, and the newest.
+OLDEST_PYTHON ?= python3.10
+NEWEST_PYTHON ?= python3.13
+matrix:
+	$(MAKE) test VENV=.venv-oldest BASE_PYTHON=$(OLDEST_PYTHON) PINS="torch==2.11.*"
+	$(MAKE) test VENV=.venv-newest BASE_PYTHON=$(NEWEST_PYTHON) PINS="--upgrade torch torchvision"
 
 # For a machine with a GPU, and the python3 that it has. It needs no network.
 gpu:
@@ -54,9 +69,9 @@ ifdef FASHION
 endif
 
 $(PYTHON):
-	python3 -m venv $(VENV)
+	$(BASE_PYTHON) -m venv $(VENV)
 
 # One stamp for each extra.
-$(VENV)/.%: pyproject.toml | $(PYTHON)
-	$(PYTHON) -m pip install --quiet --editable ".[$*]"
+$(VENV)/.%: pyproject.toml $(wildcard requirements/*.txt) | $(PYTHON)
+	$(PYTHON) -m pip install --quiet --editable ".[$*]" $(PINS)
 	touch $@

@@ -75,6 +75,7 @@ convert_deploy(deepcopy_graphmodule(model).eval(), BackendType.Tensorrt, {"data"
 def test_an_mqbench_script_runs_from_the_wheel(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "fxquant", source / "fxquant")
+    shutil.copytree(ROOT / "requirements", source / "requirements")
     for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, cwd=source)

@@ -1,7 +1,8 @@
 """From an image file to a model's input."""
 
-import os
 import re
+import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image, ImageOps
 from torch import Tensor
 
 from fxquant.errors import CalibrationError, ConfigError
@@ -19,21 +21,25 @@ _GREY = 114  # The padding of YOLO's letterbox.
 
 
 def read_image(path: Path) -> np.ndarray:
-    """Upright 8-bit RGB, as [height, width, 3]."""
-    # OpenCV reads these as it is imported.
-    os.environ.setdefault("OPENCV_IO_MAX_IMAGE_PIXELS", str(_MOST_PIXELS))
-    os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
-    import cv2
-
+    """Return the image upright, as 8-bit RGB of shape [height, width, 3]."""
     try:
-        image = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR_RGB)
-    except cv2.error:
-        image = None
-    if image is None:
+        with warnings.catch_warnings(), Image.open(path) as image:
+            warnings.simplefilter("ignore")
+            if image.width * image.height > _MOST_PIXELS:
+                raise Image.DecompressionBombError
+            image.load()
+            with suppress(SyntaxError):  # The EXIF block is damaged, so viewers do not turn the image either.
+                ImageOps.exif_transpose(image, in_place=True)
+            pixels = np.array(image if image.mode[0] in "IF" else image.convert("RGB"))
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise CalibrationError(
             f"'{path}' is damaged, is no image, or has over {_MOST_PIXELS // 10**6} megapixels. Remove or replace it."
-        )
-    return image
+        ) from error
+    if pixels.ndim == 3:
+        return pixels
+    if not (image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM")):
+        raise CalibrationError(f"'{path}' has signed or float pixels. Save the model's inputs in a .npy file instead.")
+    return np.dstack([(pixels >> 8).astype(np.uint8)] * 3)  # Pillow's own conversion would clip 16-bit grey to 255.
 
 
 @dataclass(frozen=True)

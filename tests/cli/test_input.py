@@ -52,6 +52,9 @@ def rotated(path):
         ("a.JPG", lambda path: Image.fromarray(COLOUR).convert("CMYK").save(path, quality=100), COLOUR),
         ("a.jpeg", rotated, COLOUR),
         ("a.png", rotated, COLOUR),
+        ("a.pgm", Image.fromarray(GREY.astype(np.uint16) * 257).save, GREY[..., None]),
+        ("a.png", lambda path: Image.fromarray(COLOUR).save(path, exif=b"Exif\0\0damaged!"), COLOUR),
+        ("a.tif", Image.fromarray(np.dstack([COLOUR, GREY])).save, COLOUR),
     ],
 )
 def test_kinds_of_image(name, save, expected, tmp_path):
@@ -70,6 +73,12 @@ def test_a_damaged_or_absurd_image_is_named(damage, tmp_path):
     path.write_bytes({"empty": b"", "huge": huge}.get(damage, data[: len(data) * 2 // 3]))
     with pytest.raises(CalibrationError, match=path.name):
         read_image(path)
+
+
+def test_float_pixels_are_not_clipped_silently(tmp_path):
+    Image.fromarray(GREY / np.float32(255)).save(tmp_path / "a.tif")
+    with pytest.raises(CalibrationError, match="float pixels"):
+        read_image(tmp_path / "a.tif")
 
 
 def test_clutter_depth_and_case_change_nothing(project, tmp_path):
