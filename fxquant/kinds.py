@@ -25,6 +25,10 @@ class Kind(enum.Enum):
     UPSAMPLE = "upsample"  # Nearest neighbour: it only repeats values.
     RESIZE = "resize"
     RESHAPE = "reshape"  # Rearranges or selects values, perhaps as a view.
+    # Only ONNX graphs tell the next three from RESHAPE.
+    SELECT = "select"  # Takes some of the values: a slice, a split or a gather.
+    REPEAT = "repeat"  # Broadcasts or tiles.
+    PAD = "pad"
     DROPOUT = "dropout"
     DROP_PATH = "drop_path"
     IDENTITY = "identity"

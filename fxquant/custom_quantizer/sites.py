@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fxquant.accel.reuse import reused
 from fxquant.custom_quantizer import format1
 from fxquant.custom_quantizer.factory import build_quantizer
 from fxquant.custom_quantizer.matching import Claims
@@ -31,6 +30,7 @@ from fxquant.graph.places import Place
 from fxquant.graph.untraced import Call, Source, paused, running_call
 from fxquant.kinds import LAYERS, Kind
 from fxquant.nn import QuantizedAttention, QuantizedLayer, QuantizedWeights
+from fxquant.nn.layer import reused
 from fxquant.nn.ranges import quantizers
 from fxquant.nn.switches import Switch
 from fxquant.observer import RangeObserver
