@@ -82,7 +82,7 @@ def convert_deploy(
     model: nn.Module,
     backend_type: BackendType | Backend | str,
     input_shape_dict: Mapping[str, Sequence[int]] | None = None,
-    dummy_input: Any = None,
+    dummy_input: object = None,
     output_path: str | os.PathLike[str] = "./",
     model_name: str = "mqbench_qmodel",
     deploy_to_qlinear: bool = False,
@@ -96,7 +96,7 @@ def convert_deploy(
     fp16: bool = False,
     verify: bool = True,
     float_model: nn.Module | None = None,
-    **unexpected: Any,
+    **unexpected: object,
 ) -> DeployResult:
     """Write ``<model_name>.onnx``, the Q/DQ graph that computes what ``model`` simulates, and the backend's files.
 
@@ -168,8 +168,8 @@ def _notes(call: ExampleCall, export: Export, verification: Verification | None)
         yield "The trace assumed that no dynamic size is 0 or 1. Without verification, the file may be wrong there."
 
 
-def deploy_any_batch(model: nn.Module, dummy_input: Any, **options: Any) -> DeployResult:
-    """``convert_deploy`` with a dynamic batch, or with a fixed one if the model cannot be exported so.
+def deploy_any_batch(model: nn.Module, dummy_input: object, **options: Any) -> DeployResult:
+    """Run ``convert_deploy`` with a dynamic batch, or with a fixed one if the model cannot be exported so.
 
     The batch is axis 0 of the first input, and of the others that are as long.
     """
@@ -189,7 +189,7 @@ def deploy_any_batch(model: nn.Module, dummy_input: Any, **options: Any) -> Depl
 def convert_onnx(
     model: nn.Module,
     input_shape_dict: Mapping[str, Sequence[int]] | None,
-    dummy_input: Any,
+    dummy_input: object,
     onnx_model_path: str | os.PathLike[str],
     *,
     input_names: Sequence[str] | None = None,

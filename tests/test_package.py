@@ -104,9 +104,10 @@ def test_the_distributed_example(tmp_path):
     assert float(re.search(r"accuracy ([\d.]+)", output)[1]) > 85 and "Verified" in output
 
 
-LAYERS = """cli | mix_precision tools utils.profiling | api | prepare_by_platform convert_deploy advanced_ptq
-    | analysis training | ptq | deploy | runtime | custom_quantizer | graph | nn utils.state utils.ranges
-    | fake_quantize | observer | config | scheme utils | errors"""
+LAYERS = """cli | mix_precision tools utils.profiling utils.state | api
+    | prepare_by_platform convert_deploy advanced_ptq
+    | accel | analysis training | ptq | deploy | runtime | custom_quantizer | graph | nn | fake_quantize | observer
+    | config | scheme | formats fusion_rules | kinds utils | errors"""
 
 
 def test_imports_point_down():
@@ -118,5 +119,10 @@ def test_imports_point_down():
 
     for path in (ROOT / "fxquant").rglob("*.py"):
         own = ".".join(path.relative_to(ROOT).with_suffix("").parts)
-        imported = re.findall(r"from (fxquant\.[\w.]+) import", path.read_text("utf-8"))
+        imported = re.findall(r"^ *(?:from|import) (fxquant\.[\w.]+)", path.read_text("utf-8"), re.MULTILINE)
         assert not [name for name in imported if depth(name) < depth(own)], own
+
+
+def test_any_is_rare():
+    source = "".join(path.read_text("utf-8") for path in (ROOT / "fxquant").rglob("*.py"))
+    assert len(re.findall(r"\bAny\b", source)) <= 20 * source.count("\n") / 1000

@@ -1,14 +1,16 @@
 """The commands and their options."""
 
 import importlib
+import importlib.util
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from fxquant.cli.output import run
+from fxquant.cli.options import Options
+from fxquant.cli.output import Result, run
+from fxquant.errors import ConfigError
 
 app = typer.Typer(
     help="Quantize a PyTorch model, check the export, and build or time it.",
@@ -37,11 +39,15 @@ _DATA = "A folder of images at any depth, or a .npy or .npz file."
 
 
 def _start(command: str, options: dict[str, Any]) -> None:
-    module = "build" if command == "build" else "commands"  # Building needs no torch.
-    run(
-        lambda: getattr(importlib.import_module(f"fxquant.cli.{module}"), command)(SimpleNamespace(**options)),
-        options["json"],
-    )
+    """Import the command's module only now, so that help is quick and building needs no torch."""
+
+    def call() -> Result:
+        if command != "build" and importlib.util.find_spec("torch") is None:
+            raise ConfigError(f"'fxquant {command}' needs torch. Install fxquant with all its dependencies.")
+        module = importlib.import_module("fxquant.cli.build" if command == "build" else "fxquant.cli.commands")
+        return getattr(module, command)(Options(**options))
+
+    run(call, options["json"])
 
 
 @app.command()

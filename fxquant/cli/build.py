@@ -1,14 +1,14 @@
 """The ``build`` command."""
 
 import dataclasses
-from typing import Any
 
+from fxquant.cli.options import Options
 from fxquant.cli.output import Result
 from fxquant.errors import ConfigError
 from fxquant.runtime import build_engine
 
 
-def build(options: Any) -> Result:
+def build(options: Options) -> Result:
     report = build_engine(
         options.onnx,
         options.out or options.onnx.with_suffix(".engine"),
@@ -24,7 +24,7 @@ def build(options: Any) -> Result:
     )
 
 
-def _profile(text: str) -> tuple[str, Any]:
+def _profile(text: str) -> tuple[str, tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]]:
     name, _, shapes = text.rpartition("=")
     try:
         smallest, usual, largest = (tuple(map(int, shape.lower().split("x"))) for shape in shapes.split(","))

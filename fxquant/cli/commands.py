@@ -1,7 +1,6 @@
 """The commands that take a model."""
 
 import dataclasses
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,9 +12,10 @@ from fxquant.api.deployment import Deployment
 from fxquant.api.quantize import with_ptq_defaults
 from fxquant.api.verdict import Verdict
 from fxquant.cli.data import Examples, open_data
-from fxquant.cli.images import Preprocessing
+from fxquant.cli.images import InputSettings, Preprocessing
 from fxquant.cli.memory import check_batch
 from fxquant.cli.models import explained, load_model
+from fxquant.cli.options import Options
 from fxquant.cli.output import Result
 from fxquant.cli.settings import read_config
 from fxquant.convert_deploy import convert_deploy, deploy_any_batch
@@ -29,17 +29,19 @@ from fxquant.utils.files import check_file_name, staged
 from fxquant.utils.progress import with_progress
 
 
-def _examples(options: Any, model: nn.Module, defaults: dict[str, Any]) -> Examples:
+def _examples(options: Options, model: nn.Module, defaults: InputSettings) -> Examples:
+    assert options.data is not None
     flags = [name for name in ("size", "mean", "std", "letterbox") if getattr(options, name)]
     return open_data(options.data, options.labels, lambda: Preprocessing.choose(defaults, options), model, flags)
 
 
-def _try(model: nn.Module, batch: Any) -> object:
+def _try(model: nn.Module, batch: object) -> object:
     with explained("The model fails on the data", "Check --size, and the layout of arrays."), torch.no_grad():
         return run_batch(model, batch)
 
 
-def quantize(options: Any) -> Result:
+def quantize(options: Options) -> Result:
+    assert options.out is not None
     backend, config = fxquant.get_backend(options.backend), read_config(options)
     check_file_name(options.name)
     format_calibration_cache({"check": 1.0}, options.tensorrt_version)
@@ -70,7 +72,7 @@ def quantize(options: Any) -> Result:
     return Result("\n".join([*text, *(f"Wrote {file}" for file in files), *commands]), data)
 
 
-def plan(options: Any) -> Result:
+def plan(options: Options) -> Result:
     config = with_ptq_defaults(read_config(options))
     model, defaults = load_model(options.model, None, options.classes, pretrained=False)
     example = None
@@ -86,31 +88,32 @@ def plan(options: Any) -> Result:
     return Result(str(found), {"backend": found.backend, "layers": layers, "untraced": untraced})
 
 
-def verify(options: Any) -> Result:
+def verify(options: Options) -> Result:
     model, _ = load_model(options.model, None, options.classes, pretrained=False)
-    quantized = fxquant.load(model, options.checkpoint or Path(options.onnx).with_suffix(".safetensors"))
+    quantized = fxquant.load(model, options.checkpoint or options.onnx.with_suffix(".safetensors"))
     outcome = fxquant.verify(quantized, options.onnx)
     return Result("\n".join([str(outcome), *outcome.notes]), dataclasses.asdict(outcome))
 
 
-def bench(options: Any) -> Result:
+def bench(options: Options) -> Result:
     if options.labels and not options.data:
         raise ConfigError("--labels needs --data.")
     model, defaults = load_model(options.model, options.weights, options.classes, pretrained=bool(options.data))
     deployed = Deployment(model, options.onnx, options.runtime)
     figures: dict[str, Any] = {"runtime": options.runtime}
+    batch_size = options.batch or 1
     if options.data:
         examples, comparison = _examples(options, model, defaults).some(options.evaluation), Comparison()
         examples.check_labels(_try(model, example := examples.inputs(1)), bool(options.labels))
-        check_batch(model, example, options.batch)
+        check_batch(model, example, batch_size)
         for batch in with_progress(examples, "Comparing with float"):
             with torch.no_grad():
                 comparison.add(run_batch(model, batch), deployed(batch), labels_of(batch))
         figures |= comparison.figures() | {"examples": examples.count}
     else:
         _try(model, example := tuple(example_inputs_of(options.onnx).values()))
-        check_batch(model, deployed.example(example, 1), options.batch)
-    figures |= deployed.timings(example, options.batch)
+        check_batch(model, deployed.example(example, 1), batch_size)
+    figures |= deployed.timings(example, batch_size)
     kernels = [layer for layer in deployed.runner.layers() if layer.weighted]
     figures |= {"int8_layers": sum(layer.precision == "int8" for layer in kernels), "layers": len(kernels)}
     note = f"{figures['int8_layers']} of {len(kernels)} convolutions and matrix products ran in INT8."

@@ -7,7 +7,6 @@ import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
@@ -30,9 +29,9 @@ _OTHER_IMAGES = {".heic", ".heif", ".gif", ".jxl", ".jp2", ".dcm", ".dng", ".cr2
 class Examples:
     """Iterating gives batches of inputs, or (inputs, labels) pairs."""
 
-    read: Callable[[int], Any]
+    read: Callable[[int], object]
     indices: Sequence[int]
-    labels: Sequence[int] | None
+    labels: Sequence[int] | np.ndarray | None
 
     @property
     def count(self) -> int:
@@ -41,23 +40,23 @@ class Examples:
     def __len__(self) -> int:
         return -(-self.count // _BATCH)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         for start in range(0, self.count, _BATCH):
             part = self.indices[start : start + _BATCH]
             inputs = default_collate([self.read(index) for index in part])
             yield inputs if self.labels is None else (inputs, torch.tensor([int(self.labels[index]) for index in part]))
 
-    def inputs(self, count: int) -> Any:
+    def inputs(self, count: int) -> object:
         """Return one batch of ``count`` inputs, in which the examples repeat if there are too few."""
         read = [self.read(index) for index in self.indices[:count]]
         return default_collate([read[n % len(read)] for n in range(count)])
 
     def some(self, most: int) -> "Examples":
-        """A random choice, the same in every run."""
+        """Return a random choice, the same in every run."""
         return replace(self, indices=random.Random(0).sample(self.indices, min(most, self.count)))
 
     def split(self, calibration: int, evaluation: int) -> tuple["Examples", "Examples"]:
-        """Two parts with no example in common. If there are too few for both, a fifth is kept to evaluate."""
+        """Return two parts with no example in common. If there are too few for both, a fifth is kept to evaluate."""
         if self.count < 2:
             raise CalibrationError("One example is too few: some must be left to measure on. Give a hundred or more.")
         chosen = self.some(calibration + evaluation).indices
@@ -128,7 +127,7 @@ def _arrays(
 ) -> Examples:
     try:
         content = np.load(path, mmap_mode="r")
-        arrays: dict[str, Any] = {"x": content} if isinstance(content, np.ndarray) else dict(content)
+        arrays: dict[str, np.ndarray] = {"x": content} if isinstance(content, np.ndarray) else dict(content)
     except (ValueError, EOFError, BadZipFile) as error:
         raise CalibrationError(f"'{path}' is damaged or holds Python objects. Save plain arrays with numpy.") from error
     parameters = inspect.signature(model.forward).parameters
@@ -154,7 +153,7 @@ def _arrays(
         x = np.array(arrays[name][index], np.float32 if arrays[name].dtype.kind == "f" else None)
         return pictures[name](x) if name in pictures else torch.from_numpy(x)
 
-    def read(index: int) -> Any:
+    def read(index: int) -> Tensor | dict[str, Tensor]:
         return {name: tensor(name, index) for name in arrays} if len(arrays) > 1 else tensor(next(iter(arrays)), index)
 
     return Examples(read, range(lengths.pop()[0]), labels)

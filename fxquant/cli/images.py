@@ -2,10 +2,11 @@
 
 import re
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 import torch
@@ -13,11 +14,22 @@ import torch.nn.functional as F
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from fxquant.cli.options import Options
 from fxquant.errors import CalibrationError, ConfigError
 
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".avif", ".pgm", ".ppm"}
 _MOST_PIXELS = 120_000_000
 _GREY = 114  # The padding of YOLO's letterbox.
+
+
+class InputSettings(TypedDict, total=False):
+    """The preprocessing that a model states, under timm's keys."""
+
+    input_size: tuple[int, ...]
+    mean: Sequence[float]
+    std: Sequence[float]
+    crop_pct: float
+    interpolation: str
 
 
 def read_image(path: Path) -> np.ndarray:
@@ -54,8 +66,8 @@ class Preprocessing:
     letterbox: bool
 
     @classmethod
-    def choose(cls, defaults: dict[str, Any], options: Any) -> "Preprocessing":
-        """The model's own settings, with flags laid over them."""
+    def choose(cls, defaults: InputSettings, options: Options) -> "Preprocessing":
+        """Return the model's own settings, with flags laid over them."""
         shape = tuple(defaults.get("input_size", (3,)))
         if options.size:
             if not re.fullmatch(
@@ -66,12 +78,10 @@ class Preprocessing:
             shape = (*shape[:1], *sizes, *sizes)[:3] if len(sizes) < 3 else tuple(sizes)
         if len(shape) < 3:
             raise ConfigError("The model does not state its input. Pass --size, and --mean and --std if it needs them.")
-        mean, std = (
-            _per_channel(k, getattr(options, k, None), defaults.get(k, v), shape[0])
-            for k, v in (("mean", 0), ("std", 1))
-        )
+        mean = _per_channel("mean", options.mean, defaults.get("mean", [0]), shape[0])
+        std = _per_channel("std", options.std, defaults.get("std", [1]), shape[0])
         interpolation = "bicubic" if defaults.get("interpolation") == "bicubic" else "bilinear"
-        return cls(shape, mean, std, defaults.get("crop_pct") or 1, interpolation, getattr(options, "letterbox", False))
+        return cls(shape, mean, std, defaults.get("crop_pct") or 1, interpolation, options.letterbox)
 
     def __call__(self, image: np.ndarray) -> Tensor:
         pixels, (channels, height, width) = torch.from_numpy(image).permute(2, 0, 1), self.shape
@@ -100,7 +110,7 @@ def _centre(pixels: Tensor, sizes: list[int]) -> Tensor:
     )
 
 
-def _per_channel(name: str, flag: str | None, default: Any, channels: int) -> Tensor:
+def _per_channel(name: str, flag: str | None, default: Sequence[float], channels: int) -> Tensor:
     try:
         values = torch.tensor(
             default if flag is None else [float(x) for x in flag.strip("[]() ").replace(",", " ").split()]

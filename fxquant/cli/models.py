@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from fxquant.cli.images import InputSettings
 from fxquant.cli.weights import load_weights
 from fxquant.errors import ConfigError, FxquantError, suggest, unknown
 from fxquant.graph.bytecode import is_user_file
@@ -33,13 +34,14 @@ def explained(what: str, remedy: str) -> Iterator[None]:
 
 def load_model(
     spec: str, weights: Path | None, classes: int | None, pretrained: bool = True
-) -> tuple[nn.Module, dict[str, Any]]:
-    """The model in eval mode, and its preprocessing under timm's keys. ``pretrained`` is whether its weights matter."""
+) -> tuple[nn.Module, InputSettings]:
+    """Return the model in eval mode, and its preprocessing. ``pretrained`` says whether its weights matter."""
     source, _, name = spec.partition(":")
-    download, options = pretrained and weights is None, {} if classes is None else {"num_classes": classes}
+    download = pretrained and weights is None
+    options: dict[str, int | None] = {} if classes is None else {"num_classes": classes}
     if download and classes is not None and source in ("timm", "torchvision"):
         raise ConfigError("--classes gives the model a new head, so it needs --weights.")
-    defaults: dict[str, Any] = {}
+    defaults: InputSettings = {}
     if source == "timm":
         model = _from_timm(name, download, options)
     elif source == "torchvision":
@@ -50,7 +52,7 @@ def load_model(
             logger.info("No --weights given: using the weights that %s returns.", spec)
     if weights is not None:
         load_weights(model, weights)
-    return model.eval(), defaults or dict(getattr(model, "pretrained_cfg", {}))
+    return model.eval(), defaults or getattr(model, "pretrained_cfg", InputSettings())
 
 
 def _from_timm(name: str, download: bool, options: dict[str, Any]) -> nn.Module:
@@ -64,7 +66,7 @@ def _from_timm(name: str, download: bool, options: dict[str, Any]) -> nn.Module:
         return timm.create_model(name, pretrained=download, **options)
 
 
-def _from_torchvision(name: str, download: bool, options: dict[str, Any]) -> tuple[nn.Module, dict[str, Any]]:
+def _from_torchvision(name: str, download: bool, options: dict[str, int | None]) -> tuple[nn.Module, InputSettings]:
     from torchvision import models
 
     if name.lower() not in models.list_models():
@@ -78,18 +80,24 @@ def _from_torchvision(name: str, download: bool, options: dict[str, Any]) -> tup
     if not hasattr(steps, "mean") or not steps.resize_size:
         return model, {}
     size = getattr(steps, "crop_size", steps.resize_size)[0]
-    defaults = {"input_size": (3, size, size), "crop_pct": size / steps.resize_size[0], "mean": steps.mean}
-    return model, defaults | {"std": steps.std, "interpolation": steps.interpolation.value}
+    return model, InputSettings(
+        input_size=(3, size, size),
+        crop_pct=size / steps.resize_size[0],
+        mean=steps.mean,
+        std=steps.std,
+        interpolation=steps.interpolation.value,
+    )
 
 
-def _from_file(spec: str, options: dict[str, Any]) -> nn.Module:
+def _from_file(spec: str, options: dict[str, int | None]) -> nn.Module:
     file, _, name = spec.rpartition(":")
     if not file.lower().endswith(".py") or not name:
         raise ConfigError(f"{spec!r} names no model. Write timm:NAME, torchvision:NAME or file.py:factory.")
     if not Path(file).is_file():
         raise ConfigError(f"There is no file '{file}'. Check the path.")
     sys.path.insert(0, str(Path(file).resolve().parent))  # For its imports, as if it were run.
-    found: Any = importlib.util.spec_from_file_location("fxquant_user_model", file)
+    found = importlib.util.spec_from_file_location("fxquant_user_model", file)
+    assert found is not None and found.loader is not None
     module = sys.modules[found.name] = importlib.util.module_from_spec(found)
     with explained(f"Cannot build {spec!r}", "The factory must return an nn.Module, and need no arguments."):
         found.loader.exec_module(module)

@@ -5,9 +5,8 @@ import io
 import json
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from fxquant.errors import FxquantError
 
@@ -15,11 +14,11 @@ from fxquant.errors import FxquantError
 @dataclass(frozen=True)
 class Result:
     text: str
-    data: dict[str, Any]
+    data: Mapping[str, object]
 
 
 def run(command: Callable[[], Result], as_json: bool) -> None:
-    """Exits with 1 on an error, and with 130 on Ctrl-C."""
+    """Run a command and print its result. Exit with 1 on an error, and with 130 on Ctrl-C."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -37,8 +36,8 @@ def run(command: Callable[[], Result], as_json: bool) -> None:
     print(json.dumps(_finite(result.data), indent=2, default=str) if as_json else result.text)
 
 
-def _finite(data: dict[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN or infinity."""
+def _finite(data: Mapping[str, object]) -> dict[str, object]:
+    """Return ``data`` with None for NaN and infinity, which JSON lacks."""
     return {
         key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in data.items()
     }

@@ -4,12 +4,13 @@ from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
 
+from fxquant.cli.options import Options
 from fxquant.config import Config
 from fxquant.custom_quantizer.rules import function_name
 from fxquant.errors import ConfigError
 
 
-def read_config(options: Any) -> dict[str, Any]:
+def read_config(options: Options) -> dict[str, Any]:
     given = None
     try:
         if options.config is not None:

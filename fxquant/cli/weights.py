@@ -3,7 +3,6 @@
 import argparse
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import torch
@@ -63,13 +62,13 @@ def load_weights(model: nn.Module, path: Path) -> None:
         )
 
 
-def _state_dicts(content: Any) -> Iterator[tuple[str, dict[str, Tensor]]]:
+def _state_dicts(content: object) -> Iterator[tuple[str, dict[str, Tensor]]]:
     for key, value in [("", content), *content.items()] if isinstance(content, Mapping) else ():
         if isinstance(value, Mapping) and value and all(isinstance(each, Tensor) for each in value.values()):
             yield str(key), {str(name): tensor for name, tensor in value.items()}
 
 
-def _unwrapped(state: dict[str, Tensor], own: Mapping[str, Any]) -> dict[str, Tensor]:
+def _unwrapped(state: dict[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:
     for prefix in _PREFIXES:
         if state.keys().isdisjoint(own):
             consume_prefix_in_state_dict_if_present(state, prefix)

@@ -1,11 +1,12 @@
 """Lets ``torch.export`` follow the writes through ``Tensor.data`` with which models often update their buffers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+
+from fxquant.utils.trees import map_tensors
 
 _DATA: Any = Tensor.data
 
@@ -20,10 +21,12 @@ class DataAttribute(TorchFunctionMode):
     def current(self, x: Tensor) -> Tensor:
         return self._assigned.get(id(x), (x, x))[1]
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Any = (), kwargs: Mapping[str, object] | None = None
+    ) -> object:
         if func == _DATA.__set__:
             self._assigned[id(args[0])] = args[0], self.current(args[1]).detach()
             return None
         if self._assigned:
-            args, kwargs = tree_map_only(Tensor, self.current, (args, kwargs))
+            args, kwargs = map_tensors(self.current, (args, kwargs))
         return args[0].detach() if func == _DATA.__get__ else func(*args, **(kwargs or {}))

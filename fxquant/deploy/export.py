@@ -51,13 +51,13 @@ def export_marked(
 
     Unless it will be ``verified``, nothing tries the other side of a branch on a size, so the graph fails there.
     """
-    plain = Flat(unquantized_copy(model), call)
-    outputs, returned = _named_outputs(plain, output_names)
+    unquantized = Flat(unquantized_copy(model), call)
+    outputs, returned = _named_outputs(unquantized, output_names)
     axes = named_axes(dynamic_axes, call.inputs | outputs)
     for name, growing in growing_axes(call, list(outputs.values())).items():
         axes[name] = {axis: Size(f"{name}_axis_{axis}") for axis in growing} | axes.get(name, {})
     sizes = input_sizes(axes, call.inputs)
-    inputs = traceable_inputs(plain, sizes)
+    inputs = traceable_inputs(unquantized, sizes)
     flat = Flat(export_copy(model), call)
     recorder, recurrent = Recorder(flat.model), _recurrent_layers(flat)
     with recorder.intercepting():

@@ -35,7 +35,7 @@ class Flat(nn.Module):
         call = self.call
         (args, kwargs), state = call.filled([x.clone() if i in call.written else x for i, x in enumerate(tensors)])
         paths = list(named_tensors((args, kwargs, state), objects=True)) if call.written else []
-        with _holding(self.model, state), self.context():
+        with _with_state(self.model, state), self.context():
             result = (getattr(self.model, call.method) if call.method else self.model)(*args, **kwargs)
             state = {path: _slot(self.model, path)[path.rpartition(".")[2]] for path in state}
         after = named_tensors((args, kwargs, state), objects=True) if call.written else {}
@@ -72,6 +72,7 @@ def attempt(function: Callable[[], _Result], inputs: Mapping[str, Tensor]) -> _R
 
 @contextmanager
 def plain_modes() -> Iterator[None]:
+    """Run without gradients, inference mode and autocast, and leave the random state as it was."""
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False), random_state_kept():
         yield
 
@@ -84,7 +85,7 @@ def _slot(model: nn.Module, path: str) -> dict[str, Any]:
 
 
 @contextmanager
-def _holding(model: nn.Module, state: Mapping[str, object]) -> Iterator[None]:
+def _with_state(model: nn.Module, state: Mapping[str, object]) -> Iterator[None]:
     slots = [(_slot(model, path), path.rpartition(".")[2], value) for path, value in state.items()]
     earlier = [slot.get(name) for slot, name, _ in slots]
     try:
@@ -104,9 +105,9 @@ def export_copy(model: nn.Module, share_parameters: bool = True) -> nn.Module:
             "Fake quantization is off, so the export would not be what was simulated. "
             "Call fxquant.calibrate(model, batches), or enable_quantization(model) after calibrating by hand."
         )
-    plain = all(each.is_cpu and each.dtype == torch.float32 for each in model.parameters())
+    is_ready = all(each.is_cpu and each.dtype == torch.float32 for each in model.parameters())
     with torch.inference_mode(False):
-        copy = copy_model(model, share_parameters=plain and share_parameters).to("cpu", torch.float32).eval()
+        copy = copy_model(model, share_parameters=is_ready and share_parameters).to("cpu", torch.float32).eval()
     for module in copy.modules():
         if isinstance(module, Sites):
             module.closed = True

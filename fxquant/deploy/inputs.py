@@ -5,17 +5,14 @@ import enum
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fxquant.errors import ConfigError, ExportError
-from fxquant.utils.batches import arguments, to_device
-from fxquant.utils.trees import holds, leaves_in, map_leaves, named_tensors, tensors_in
-
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+from fxquant.utils.batches import Arguments, arguments
+from fxquant.utils.trees import holds, leaves_in, map_leaves, named_tensors, tensors_in, to_device
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -44,7 +43,7 @@ class Marker:
     role: Role
     grid: Grid | None
     value: Tensor | None = None
-    # An activation is multiplied by ``gain`` and moved by ``offset`` before it is rounded, and then by ``inverse``.
+    # An activation becomes round(x * smoothing_scale + offset) * inverse_smoothing_scale.
     smoothing_scale: Tensor | None = None
     offset: Tensor | None = None
     inverse_smoothing_scale: Tensor | None = None
@@ -68,7 +67,7 @@ class MarkedModel:
 
 
 class Recorder:
-    """Takes over the quantizers of ``model``, which must be a copy made for the purpose."""
+    """Records the markers of ``model`` in one run, and leaves their nodes in the next. ``model`` must be a copy."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -101,7 +100,7 @@ class Recorder:
         self._marks.clear()
 
     def _number(self, marker: Marker) -> int:
-        """The marker's number. Calls that give the same marker share it."""
+        """Return the marker's number. Calls that give the same marker share it."""
         same_name = self._numbers.setdefault(marker.name, [])
         for number in same_name:
             if _same(self.markers[number], marker):
@@ -128,12 +127,12 @@ class Recorder:
             _require_calibrated(name, quantizer)
         grid = quantizer.grid()
         grid = grid if grid.axis is None else replace(grid, axis=grid.axis % x.dim())
-        gains = (
+        smoothing = (
             (None, None, None)
             if on_grid
             else (quantizer.smoothing_scale, quantizer.offset, quantizer.inverse_smoothing_scale)
         )
-        self._number(Marker(name, Role.ACTIVATION, grid, None, *gains))
+        self._number(Marker(name, Role.ACTIVATION, grid, None, *smoothing))
         return own(x, on_grid)
 
     def _range(self, name: str, observer: RangeObserver, own: Callable[..., object], x: object) -> object:
@@ -149,10 +148,10 @@ class Recorder:
         return x
 
     def _operands(
-        self, name: str, holder: QuantizedWeights, compute: Callable[..., Operands], *args: Any, **kwargs: Any
+        self, name: str, layer: QuantizedWeights, compute: Callable[..., Operands], *args: object, **kwargs: object
     ) -> Operands:
         if self._replay is None:
-            quantizer = holder.weight_fake_quant
+            quantizer = layer.weight_fake_quant
             if quantizer.quantizing and quantizer.needs_calibration:
                 _require_calibrated(join(name, "weight_fake_quant"), quantizer)
             made = compute(*args, **kwargs)
@@ -177,23 +176,23 @@ class Recorder:
 
 
 def marker_name(name: str, quantizer: FakeQuantize, on_grid: bool) -> str:
-    """A tensor that has the quantizer's gain in it already needs a marker without one."""
+    """Return the name of a call's marker. A tensor that is smoothed already needs one with no smoothing scale."""
     return f"{name}.again" if on_grid and quantizer.smoothing_scale is not None else name
 
 
 def call_name(name: str, call: int) -> str:
-    """What the nodes of a quantizer's first, second or later call are named after."""
+    """Return what the nodes of a quantizer's first, second or later call are named after."""
     return f"{name}.call{call}" if call else name
 
 
-def _node(number: int, shape: Any, *inputs: Tensor, call: int = 0) -> Tensor:
+def _node(number: int, shape: torch.Size, *inputs: Tensor, call: int = 0) -> Tensor:
     return torch.onnx.ops.symbolic(
         f"{DOMAIN}::Marker", inputs, {"number": number, "call": call}, dtype=torch.float32, shape=shape, version=1
     )
 
 
 def _same(first: Marker, second: Marker) -> bool:
-    pairs: Any = ((first.value, second.value), (first.grid and first.grid.scale, second.grid and second.grid.scale))
+    pairs = zip(*((each.value, each.grid.scale if each.grid else None) for each in (first, second)), strict=True)
     return all(a is b or (a is not None and b is not None and torch.equal(a, b)) for a, b in pairs)
 
 

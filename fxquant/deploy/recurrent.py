@@ -1,6 +1,6 @@
 """Writes torch's recurrent layers as ONNX's, which take any length. Under ``torch.export`` they would be unrolled."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 # Each function's operator, and where its gates stand in ONNX's order.
-_KINDS: dict[Callable[..., Any], tuple[str, list[int]]] = {
+_KINDS: dict[Callable[..., object], tuple[str, list[int]]] = {
     torch.lstm: ("LSTM", [0, 3, 1, 2]),
     torch.gru: ("GRU", [1, 0, 2]),
     torch.rnn_tanh: ("RNN", [0]),
@@ -24,7 +24,9 @@ class RecurrentLayers(TorchFunctionMode):
         self.weights: list[list[Tensor]] = []  # For each call, layer and direction, in ONNX's layout.
         self.position: int | None = None  # In ``weights``, once tracing has begun.
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Any = (), kwargs: Mapping[str, object] | None = None
+    ) -> object:
         if func not in _KINDS or kwargs or not isinstance(args[3], bool):  # The last is a packed sequence.
             return func(*args, **(kwargs or {}))
         x, hidden, parameters, has_bias, layers, _, _, both_ways, batch_first = args

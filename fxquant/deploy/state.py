@@ -1,7 +1,7 @@
 """Finds what a call remembers: the tensors that it writes, on the model or in its arguments.
 
 A graph has no memory, so each such tensor becomes an input, and its new value an output. The first call may fill
-caches, so the second one is watched. A third, from the second one's state, must repeat it: otherwise the model
+caches, so the second one is compared with it. A third, from the second one's state, must repeat it: otherwise the model
 remembers something else, such as a Python counter, and no graph would be right.
 """
 
@@ -65,7 +65,9 @@ class _Reads(TorchFunctionMode):
         super().__init__()
         self.ids: set[int] = set()
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Any = (), kwargs: Mapping[str, object] | None = None
+    ) -> object:
         result = func(*args, **(kwargs or {}))
         if not isinstance(result, torch.Size | torch.dtype | torch.device):
             self.ids.update(id(x) for _, x in tensors_in((args, kwargs), ""))
@@ -80,7 +82,7 @@ def with_state(model: nn.Module, call: ExampleCall) -> ExampleCall:
     before, values = _snapshots(model), {path: value for path, value, _ in _attributes(model)}
     templates = {path: map_tensors(torch.clone, values[path]) for path in before if before[path].tensors}
     flat, reads = Flat(model, call), _Reads()
-    # Only a tensor that was replaced needs watching, and the mode turns torch's fast paths off.
+    # Reads matter only for a tensor that was replaced, and noting them turns torch's fast paths off.
     if any(path not in start or start[path].replaced(now) for path, now in before.items()):
         flat.context = lambda: reads
     second, after = flat.run(call.inputs), _snapshots(model)

@@ -6,32 +6,23 @@ import re
 from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
 from fxquant.errors import CalibrationError
 from fxquant.utils.modules import device_of, unwrap
+from fxquant.utils.trees import to_device
 
-
-def to_device(value: Any, device: torch.device | None) -> Any:
-    if isinstance(value, np.ndarray):
-        value = torch.as_tensor(value)
-    if isinstance(value, Tensor):
-        return value if device is None else value.to(device)
-    if type(value) in (list, tuple):
-        return type(value)(to_device(each, device) for each in value)
-    return {key: to_device(each, device) for key, each in value.items()} if type(value) is dict else value
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Labelled(NamedTuple):
     """A batch that is known to be the model's one input and its label, whatever else ``forward`` could take."""
 
-    input: Any
-    label: Any
+    input: object
+    label: object
 
 
-def arguments(forward: Callable[..., Any], batch: Any, labelled: bool = True) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def arguments(forward: Callable[..., object], batch: object, labelled: bool = True) -> Arguments:
     """Return the positional and keyword arguments of ``forward`` for one batch.
 
     A dict gives keyword arguments if its keys name them, and is otherwise itself the argument. A tuple or list gives
@@ -55,7 +46,12 @@ def arguments(forward: Callable[..., Any], batch: Any, labelled: bool = True) ->
         return (batch,), {}
     if not labelled:
         return tuple(batch), {}
-    if len(batch) == 2 and isinstance(batch[0], Mapping | tuple) and len(required) != 1 and not _same_kind(*batch):
+    if (
+        len(batch) == 2
+        and isinstance(batch[0], Mapping | tuple)
+        and len(required) != 1
+        and not isinstance(batch[1], type(batch[0]))
+    ):
         return arguments(forward, batch[0], labelled=False)  # Several inputs, then the label.
     if len(batch) == 2 and isinstance(batch[0], Mapping) and len(required) == 1:
         return arguments(forward, batch[0])
@@ -68,7 +64,7 @@ def arguments(forward: Callable[..., Any], batch: Any, labelled: bool = True) ->
     return tuple(batch[:count]), {}
 
 
-def _refuse_misspelt(dropped: Set[Any], unfilled: Set[str]) -> None:
+def _refuse_misspelt(dropped: Set[object], unfilled: Set[str]) -> None:
     """Raise if a key that ``forward`` does not take looks like an optional argument that it was not given."""
     for key in sorted(each for each in dropped if isinstance(each, str) and not _names_target(each)):
         for name in sorted(unfilled):
@@ -79,7 +75,7 @@ def _refuse_misspelt(dropped: Set[Any], unfilled: Set[str]) -> None:
                 )
 
 
-def _is_input(batch: Sequence[Any], index: int, parameter: inspect.Parameter) -> bool:
+def _is_input(batch: Sequence[object], index: int, parameter: inspect.Parameter) -> bool:
     """Return whether an item of a tuple is for an optional parameter, and not a target. Raise if it could be either."""
     item, name, default = batch[index], parameter.name.lower(), parameter.default
     is_switch = isinstance(default, bool | str) or re.match(r"(output|return|use)_", name)
@@ -108,30 +104,26 @@ def _names_target(name: str) -> bool:
     return bool(re.fullmatch(r"(\w+_)?(label|target)s?", name.lower()))
 
 
-def _is_text(value: Any) -> bool:
+def _is_text(value: object) -> bool:
     return isinstance(value, str) or (isinstance(value, list | tuple) and all(isinstance(x, str) for x in value))
 
 
-def labels_of(batch: Any) -> Tensor | None:
-    """The class indices that end an (input, label) batch, if it has them."""
+def labels_of(batch: object) -> Tensor | None:
+    """Return the class indices that end an (input, label) batch, if it has them."""
     last = to_device(batch[-1], None) if isinstance(batch, tuple | list) and len(batch) > 1 else None
     return last if _is_label(last) else None
 
 
-def _same_kind(first: Any, second: Any) -> bool:
-    return isinstance(second, type(first))
-
-
-def _is_label(value: Any) -> bool:
+def _is_label(value: object) -> bool:
     return isinstance(value, Tensor) and not value.is_floating_point() and value.dim() <= 1
 
 
-def run_batch(model: nn.Module, batch: Any, labelled: bool = True) -> Any:
+def run_batch(model: nn.Module, batch: object, labelled: bool = True) -> Any:
     """Call ``model`` on a batch as a data loader gives it, and return its outputs."""
     return run_arguments(model, *arguments(unwrap(model).forward, batch, labelled))
 
 
-def run_arguments(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def run_arguments(model: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
     """Call ``model`` with the arguments moved to its device, and return its outputs."""
     args, kwargs = to_device((args, kwargs), device_of(model))
     if args and isinstance(args[0], Tensor) and not args[0].numel():

@@ -13,7 +13,7 @@ class Groups(Generic[_T]):
         self._parent: dict[_T, _T] = {}
 
     def find(self, item: _T) -> _T:
-        """The item that stands for the group of ``item``."""
+        """Return the item that stands for the group of ``item``."""
         trail = []
         while item in self._parent:
             trail.append(item)

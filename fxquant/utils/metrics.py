@@ -1,6 +1,7 @@
 """Signal to noise: of one tensor, and of a model's outputs, each judged by its worst group of channels."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -22,7 +23,7 @@ class Agreement:
     energy: float = 0.0  # Of the approximation.
 
     def add(self, exact: Tensor, approximation: Tensor) -> None:
-        """Tensors of different shapes, as detectors may give, cannot be compared and are left out."""
+        """Take in one pair. Tensors of different shapes, as detectors may give, are left out."""
         if exact.shape == approximation.shape:
             exact, approximation = exact.detach().float(), approximation.detach().float().to(exact.device)
             self.signal += exact.square().sum().item()
@@ -87,11 +88,16 @@ class OutputErrors:
         return min(self.by_output.values(), default=math.nan)
 
     def __str__(self) -> str:
-        worst = sorted(self.by_output.items(), key=lambda item: item[1])
-        parts = [f"{level:.1f} dB" if len(worst) == 1 else f"{name} {level:.1f} dB" for name, level in worst[:4]]
-        parts += [f"{len(worst) - 4} more outputs above that"] * (len(worst) > 4)
+        parts = [describe_levels(self.by_output)] * bool(self._outputs)
         parts += [f"{name} not compared, as {why}" for name, why in self.uncompared.items()]
         return ", ".join(parts) or "no output to compare"
+
+
+def describe_levels(by_output: Mapping[str, float]) -> str:
+    """Return the dB of the worst few outputs, in words."""
+    worst = sorted(by_output.items(), key=lambda item: item[1])
+    parts = [f"{level:.1f} dB" if len(worst) == 1 else f"{name} {level:.1f} dB" for name, level in worst[:4]]
+    return ", ".join(parts + [f"{len(worst) - 4} more outputs above that"] * (len(worst) > 4))
 
 
 def error_weights(exact: Tensor) -> Tensor:

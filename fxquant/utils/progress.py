@@ -14,6 +14,7 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 def with_progress(items: Iterable[_T], description: str, show: bool = True, total: int | None = None) -> Iterator[_T]:
+    """Yield ``items``, and show how many are done."""
     with contextlib.suppress(TypeError):  # A DataLoader over a stream has __len__, but no length.
         total = len(items) if isinstance(items, Sized) else total
     console = Console(stderr=True)

@@ -11,7 +11,7 @@ class Tabular:
         raise NotImplementedError
 
     def rows(self) -> Sequence[Sequence[str]]:
-        """The header, then the rows."""
+        """Return the header, and then the rows."""
         raise NotImplementedError
 
     def remarks(self) -> Sequence[str]:

@@ -1,6 +1,6 @@
-"""The one walk over nested inputs and outputs.
+"""The one walk over nested inputs and outputs, and the one user of torch's pytree.
 
-It opens whatever is registered with torch's pytree, and also dataclasses, mappings, lists and tuples that are not.
+It opens whatever is registered with pytree. Users' dataclasses and mappings rarely are, so it opens those too.
 With ``objects``, it opens any other object that holds tensors by its attributes, such as a cache of keys and values.
 """
 
@@ -13,6 +13,8 @@ import types
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
@@ -121,6 +123,15 @@ def tensors_in(value: object, name: str, objects: bool = False) -> Iterator[tupl
 def map_tensors(function: Callable[[Tensor], object], value: object) -> Any:
     """Return new containers of the same types, with ``function`` applied in the order of ``tensors_in``."""
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, value)
+
+
+def to_device(value: Any, device: torch.device | None) -> Any:
+    """Return ``value`` with its arrays as tensors, and with all its tensors on ``device`` if that is given."""
+    if pytree.tree_any_only(np.ndarray, lambda _: True, value):
+        value = pytree.tree_map_only(np.ndarray, torch.as_tensor, value)
+    if device is None or all(x.device == device for _, x in tensors_in(value, "")):
+        return value
+    return map_tensors(lambda x: x.to(device), value)
 
 
 def named_tensors(value: object, name: str = "", objects: bool = False) -> dict[str, Tensor]:

@@ -3,7 +3,6 @@
 import argparse
 import shutil
 import struct
-import types
 import zlib
 
 import numpy as np
@@ -16,6 +15,7 @@ from PIL import Image
 from fxquant.cli.data import Examples, open_data
 from fxquant.cli.images import Preprocessing, read_image
 from fxquant.cli.labels import read_labels
+from fxquant.cli.options import Options
 from fxquant.cli.settings import read_config
 from fxquant.cli.weights import load_weights
 from fxquant.errors import CalibrationError, CheckpointError, ConfigError
@@ -27,7 +27,7 @@ COLOUR = np.stack([GREY, 255 - GREY, GREY // 2], -1)
 
 
 def preprocessing(defaults=None, **flags):
-    return Preprocessing.choose(defaults or {}, types.SimpleNamespace(**{"size": None} | flags))
+    return Preprocessing.choose(defaults or {}, Options(**flags))
 
 
 def rotated(path):
@@ -202,4 +202,4 @@ def test_labels_must_fit_the_output():
 def test_an_ambiguous_config_is_named(text, message, tmp_path):
     (tmp_path / "config.yaml").write_text(text)
     with pytest.raises(ConfigError, match=f"config.yaml.*{message}"):
-        read_config(types.SimpleNamespace(config=tmp_path / "config.yaml"))
+        read_config(Options(config=tmp_path / "config.yaml"))

@@ -73,7 +73,7 @@ class CutGraph:
         # Code may lay a tensor out otherwise under export, as transformers does by repeating grouped keys.
         found = run(self._uncut, simulation.inputs)
         shapes = {call: found[str(value.name)].shape for call, value in self.cuts.items()}
-        steps = {call: replace(step, value=_laid_out(step.value, shapes[call])) for call, step in steps.items()}
+        steps = {call: replace(step, value=_reshaped(step.value, shapes[call])) for call, step in steps.items()}
         for call, step in steps.items():
             if step.value.shape != shapes[call]:
                 return [Outcome(step, f"its shape is {list(shapes[call])}, not {list(step.value.shape)}")]
@@ -89,8 +89,8 @@ class CutGraph:
         feed |= {f"{call}_fed": step.round(step.value) for call, step in steps.items() if step.round}
         found = run(self._runner, feed)
         error = _HALF_ERROR if self.half else _ERROR
-        shaken = functools.cache(lambda: run(self._runner, _shaken(feed, _HALF_ERROR / 4 if self.half else 2e-6)))
-        doubts = functools.cache(lambda: self.choices.doubts(feed | found, error))
+        perturbed = functools.cache(lambda: run(self._runner, _perturbed(feed, _HALF_ERROR / 4 if self.half else 2e-6)))
+        uncertain = functools.cache(lambda: self.choices.uncertain_shares(feed | found, error))
         pairs = [(step, self.cuts[call]) for call, step in steps.items()]
         for value, expected in zip(self.results, simulation.outputs, strict=True):
             if not any(value is cut for cut in self.cuts.values()):
@@ -101,15 +101,15 @@ class CutGraph:
         for step, value in pairs:
             name = str(value.name)
             share, fault = _compare(step, found[name], error)
-            if fault and step.value.is_floating_point() and shaken()[name].shape == found[name].shape:
-                # Cancellation, or dividing by a small variance, makes float error larger. Shaking shows by how much.
-                moved = (shaken()[name] - found[name]).nan_to_num(0, 0, 0).abs()
+            if fault and step.value.is_floating_point() and perturbed()[name].shape == found[name].shape:
+                # Cancellation, or dividing by a small variance, makes float error larger. This shows how much.
+                moved = (perturbed()[name] - found[name]).nan_to_num(0, 0, 0).abs()
                 # Of a rounded tensor only a few values move, each by a step. Their mean is the move before rounding.
                 more = 0 if not moved.numel() else 32 * moved.mean() if step.round else 8 * moved.max()
                 if value in self.choices.followers:  # A choice that flips says nothing of float error.
                     more = min(more, 0.01 * step.value.nan_to_num(0, 0, 0).abs().max()) if more else 0
                 share, fault = _compare(step, found[name], error, float(more))
-            yield Outcome(step, fault, bool(fault) and share <= doubts().get(value, 0))
+            yield Outcome(step, fault, bool(fault) and share <= uncertain().get(value, 0))
 
 
 def run(runner: Runner, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -117,10 +117,10 @@ def run(runner: Runner, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: torch.from_numpy(array) for name, array in outputs.items()}
 
 
-def _runner(model: ir.Model, shown: list[ir.Value]) -> Runner:
-    """Return a runner that gives ``shown`` too. The model is changed."""
+def _runner(model: ir.Model, extra_outputs: list[ir.Value]) -> Runner:
+    """Return a runner that also returns ``extra_outputs``. The model is changed."""
     graph = model.graph
-    for value in shown:
+    for value in extra_outputs:
         if not value.is_graph_output() and not value.is_graph_input():
             value.type = value.type or ir.TensorType(ir.DataType.FLOAT)
             graph.outputs.append(value)
@@ -132,7 +132,7 @@ def _runner(model: ir.Model, shown: list[ir.Value]) -> Runner:
         return create_runner(path, optimize=False, threads=torch.get_num_threads())
 
 
-def _laid_out(x: Tensor, shape: torch.Size) -> Tensor:
+def _reshaped(x: Tensor, shape: torch.Size) -> Tensor:
     """Return ``x`` reshaped or repeated to ``shape``, if it can be."""
     if x.numel() == shape.numel():
         return x.reshape(shape)
@@ -141,7 +141,7 @@ def _laid_out(x: Tensor, shape: torch.Size) -> Tensor:
     return x
 
 
-def _shaken(feed: Mapping[str, Tensor], amount: float) -> dict[str, Tensor]:
+def _perturbed(feed: Mapping[str, Tensor], amount: float) -> dict[str, Tensor]:
     generator = torch.Generator().manual_seed(0)
     return {
         name: x * (1 + amount * torch.randn(x.shape, generator=generator)) if x.is_floating_point() else x

@@ -23,7 +23,7 @@ _SHARE_KEEPING = _CHOOSING - _RANKING - {"NonMaxSuppression"} | {
 
 
 class Choices:
-    """The choices of a graph. ``operands`` are the tensors that must be looked at to judge them."""
+    """The choices of a graph. ``operands`` are the tensors that they choose among."""
 
     def __init__(self, graph: ir.Graph) -> None:
         self.graph = graph
@@ -43,14 +43,14 @@ class Choices:
         operands = (x for node in graph if node in self.nodes and not _is_random(node) for x in node.inputs)
         self.operands = list(dict.fromkeys(x for x in operands if x is not None and x.const_value is None))
 
-    def doubts(self, tensors: Mapping[str, Tensor], error: float) -> dict[ir.Value, float]:
+    def uncertain_shares(self, tensors: Mapping[str, Tensor], error: float) -> dict[ir.Value, float]:
         """Return the share of each tensor's values that an ``error``, relative to the largest, could change."""
         shares: dict[ir.Value, float] = {}
         for node in self.graph:
             share = sum(shares.get(each, 0.0) for each in node.inputs if each is not None)
             share = share if node.op_type in _SHARE_KEEPING else float(share > 0)
             if node in self.nodes:
-                share += _doubt(node, tensors, error)
+                share += _share_near_ties(node, tensors, error)
             if share:
                 shares |= dict.fromkeys(node.outputs, share)
         return shares
@@ -60,7 +60,8 @@ def _is_random(node: ir.Node) -> bool:
     return node.op_type.startswith(_RANDOM)
 
 
-def _doubt(node: ir.Node, tensors: Mapping[str, Tensor], error: float) -> float:
+def _share_near_ties(node: ir.Node, tensors: Mapping[str, Tensor], error: float) -> float:
+    """Return the share of a choice's values that lie within ``error`` of its threshold or of a rival."""
     if _is_random(node) or node.op_type == "NonMaxSuppression":
         return 1.0
     x, *others = (

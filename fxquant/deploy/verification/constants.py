@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -11,25 +10,27 @@ import torch
 from torch import Tensor
 
 from fxquant.deploy.verification.simulation import Step
-from fxquant.scheme import Grid
 
 
-def _tensor(value: Any) -> Tensor:
+def _tensor(value: ir.Value | None) -> Tensor:
+    assert value is not None and value.const_value is not None
     array = value.const_value.numpy()
     return torch.tensor(array if array.dtype == np.int32 else array.astype(np.float32))
 
 
 class Constants:
-    def __init__(self, graph: ir.Graph, gains: list[Tensor]) -> None:
-        self.graph, self.gains = graph, gains
+    """The constants of a graph. Any of the ``smoothing_scales`` may have been folded into a weight's scale."""
+
+    def __init__(self, graph: ir.Graph, smoothing_scales: list[Tensor]) -> None:
+        self.graph, self.smoothing_scales = graph, smoothing_scales
         # A layer whose calls differ in their input's scale has a numbered bias for each.
-        self.variants = defaultdict(list)
+        self.numbered = defaultdict(list)
         for name in graph.initializers:
-            self.variants[re.sub(r"(?<=\.weight)_\d+$|(?<=\.bias)_\d+$", "", name)].append(name)
+            self.numbered[re.sub(r"(?<=\.weight)_\d+$|(?<=\.bias)_\d+$", "", name)].append(name)
 
     def fault(self, step: Step) -> str | None:
-        """What is wrong with the constants of ``step``. What no output depends on is not in the graph."""
-        faults = [self._fault(step, name) for name in ([step.name] if step.round else self.variants[step.name])]
+        """Return what is wrong with the constants of ``step``, if the graph has them: it lacks those of dead code."""
+        faults = [self._fault(step, name) for name in ([step.name] if step.round else self.numbered[step.name])]
         return faults[0] if faults and all(faults) else None
 
     def _fault(self, step: Step, name: str) -> str | None:
@@ -53,21 +54,16 @@ class Constants:
             if not torch.equal(_tensor(node.inputs[2]).float().reshape(-1), grid.zero_point.reshape(-1)):
                 return "its zero point differs"
             scale = _tensor(node.inputs[1]).reshape(-1)
-            # The gain of the next quantizer may have been folded in.
-            factors: list[Any] = [1.0, *(gain for gain in self.gains if not step.round and len(gain) == len(scale))]
-            if not any(torch.equal(scale, grid.scale.reshape(-1) * factor) for factor in factors):
+            folded = [each for each in self.smoothing_scales if not step.round and len(each) == len(scale)]
+            if not any(torch.equal(scale, grid.scale.reshape(-1) * factor) for factor in (torch.ones(1), *folded)):
                 return "its scale differs"
         if step.round or not nodes:
             return None
-        stored: Any = _tensor(constants[name])
+        stored = _tensor(constants[name])
         if constants[name].dtype == ir.DataType.FLOAT:
-            stored = _with_scale(grid, scale).codes(stored)
+            stored = replace(grid, scale=scale.reshape(grid.scale.shape)).codes(stored)
         expected = grid.codes(step.value)
         if stored.shape != expected.shape:
             return f"its shape is {list(stored.shape)}, not {list(expected.shape)}"
         wrong = int((stored != expected).sum())
         return f"{wrong} of its {expected.numel()} codes differ" if wrong else None
-
-
-def _with_scale(grid: Grid, scale: Tensor) -> Grid:
-    return replace(grid, scale=scale.reshape(grid.scale.shape))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-_SHOWN = 4
+from fxquant.utils.metrics import describe_levels
 
 
 @dataclass(frozen=True)
@@ -31,18 +31,12 @@ class Verification:
         sizes = "; ".join(f"{label} = {', '.join(map(str, lengths))}" for label, lengths in self.sizes.items())
         text += f", also at {sizes}." if sizes else "."
         if self.snr_db:
-            text += f" The file's signal to noise against {self.reference}: {_levels(self.snr_db)}."
+            text += f" The file's signal to noise against {self.reference}: {describe_levels(self.snr_db)}."
         if self.held_out_snr_db:
-            text += f" quantize measured {_levels(self.held_out_snr_db)} against the float model, on held-out data."
+            text += (
+                f" quantize measured {describe_levels(self.held_out_snr_db)} against the float model, on held-out data."
+            )
         if self.table_cost is not None:
             text += f" The table route costs {self.table_cost:.1f} dB on the example input"
             text += f", and leaves {len(self.table_float_layers)} layers in float." if self.table_float_layers else "."
         return text + (f" Not checked: {'; '.join(self.unchecked)}." if self.unchecked else "")
-
-
-def _levels(by_output: Mapping[str, float]) -> str:
-    worst = sorted(by_output.items(), key=lambda item: item[1])
-    if len(worst) == 1:
-        return f"{worst[0][1]:.1f} dB"
-    rest = [f"{len(worst) - _SHOWN} more outputs above that"] * (len(worst) > _SHOWN)
-    return ", ".join([*(f"{name} {level:.1f} dB" for name, level in worst[:_SHOWN]), *rest])

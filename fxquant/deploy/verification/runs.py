@@ -38,9 +38,9 @@ class Runs:
     """Checks the Q/DQ ``graph`` and the file at ``path`` on one input after another, starting from ``first``."""
 
     def __init__(
-        self, graph: ir.Model, path: Path, optimize: bool, simulator: Simulator, plain: Flat, first: Simulation
+        self, graph: ir.Model, path: Path, optimize: bool, simulator: Simulator, unquantized: Flat, first: Simulation
     ) -> None:
-        self.path, self.simulator, self.plain, self.inputs = path, simulator, plain, first.inputs
+        self.path, self.simulator, self.unquantized, self.inputs = path, simulator, unquantized, first.inputs
         self.cut = CutGraph(graph, first)
         self.whole = create_runner(path, optimize=optimize, threads=torch.get_num_threads())
         self._chosen = {value.name for value in Choices(graph.graph).followers}
@@ -63,12 +63,13 @@ class Runs:
         for index, (name, found) in enumerate(outputs.items()):
             expected = simulation.outputs[index]
             if name not in self._chosen and expected.numel() >= 16 and (level := _snr(expected, found)) < 25:
-                rounding = _snr(self.plain.run(simulation.inputs)[index], expected)
+                rounding = _snr(self.unquantized.run(simulation.inputs)[index], expected)
                 if level < rounding - 10:
                     return f"its layers match, but run whole it gives {name!r} at only {level:.1f} dB"
         return None
 
     def try_values(self) -> None:
+        """Raise if the file gives a wrong result on other values of the same shapes."""
         for integers in (True, False):
             inputs = other_values(self.inputs, integers)
             try:
@@ -91,10 +92,10 @@ class Runs:
         for trial in size_trials(self.inputs, sizes, conditions):
             if tried.intersection(trial.changes):
                 continue
-            if (taken := self._first_taken(trial, sizes, conditions)) is None:
+            if (accepted := self._first_accepted(trial, sizes, conditions)) is None:
                 self.unchecked |= {f"{trial.aim}, which the model did not take": None} if trial.aim else {}
                 continue
-            size, simulation = taken
+            size, simulation = accepted
             tried.add((size, length := size.of(simulation.inputs)))
             try:
                 self.check_size(simulation, sizes, conditions)
@@ -114,9 +115,10 @@ class Runs:
             elif size.label not in self.sizes:
                 self.unchecked[f"other sizes of {size.label}, since the model took none that was tried"] = None
 
-    def _first_taken(
+    def _first_accepted(
         self, trial: Trial, sizes: Sequence[Size], conditions: Sequence[Condition]
     ) -> tuple[Size, Simulation] | None:
+        """Return the first change of a trial with which the model runs, and that run."""
         for size, length in trial.changes:
             for inputs in with_lengths(self.inputs, sizes, {size: length}):
                 try:

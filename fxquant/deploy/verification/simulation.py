@@ -38,13 +38,13 @@ class Simulation:
 
 
 class Simulator:
-    """Watches a copy of a prepared model. ``gains`` are those of its activation quantizers."""
+    """Runs a copy of a prepared model, and records each run."""
 
     def __init__(self, model: nn.Module, call: ExampleCall) -> None:
         self._flat = Flat(export_copy(model), call)
         self._found, self._calls = Simulation({}), Counter[str]()
         scales = (each.smoothing_scale for each in quantizers(self._flat.model).values())
-        self.gains = [scale.reshape(-1) for scale in scales if scale is not None]
+        self.smoothing_scales = [scale.reshape(-1) for scale in scales if scale is not None]
 
     def run(self, inputs: Mapping[str, Tensor]) -> Simulation:
         found = self._found = Simulation(inputs)
@@ -66,9 +66,9 @@ class Simulator:
         return own(x, on_grid)
 
     def _operands(
-        self, name: str, holder: QuantizedWeights, own: Callable[..., Operands], *args: object, **kwargs: object
+        self, name: str, layer: QuantizedWeights, own: Callable[..., Operands], *args: object, **kwargs: object
     ) -> Operands:
-        made, self._found.layer = own(*args, **kwargs), holder.owner or name
+        made, self._found.layer = own(*args, **kwargs), layer.owner or name
         for part, value, grid in (("weight", made.weight, made.weight_grid), ("bias", made.bias, made.bias_grid)):
             if value is not None and grid is not None:
                 self._found.steps.append(Step(join(name, part), self._found.layer, value, grid))

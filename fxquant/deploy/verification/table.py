@@ -4,7 +4,6 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -21,6 +20,7 @@ _ROUNDING = ("QuantizeLinear", "DequantizeLinear", "Identity", "Cast")
 
 
 def table_fault(explicit: ir.Graph, stripped_path: Path, tables: list[Path]) -> str | None:
+    """Return the first difference of the float model and its tables from the Q/DQ graph ``explicit``."""
     stripped = ir.load(stripped_path)
     own, theirs = (
         {node.name: node for node in graph if node.op_type not in _ROUNDING} for graph in (stripped.graph, explicit)
@@ -54,22 +54,22 @@ def table_fault(explicit: ir.Graph, stripped_path: Path, tables: list[Path]) -> 
 
 
 def _cancels(node: ir.Node) -> bool:
-    """Whether a node is half of a gain and its inverse, as stand around a tensor that only the table rounds."""
+    """Return whether a node is one of the two products that smooth and restore a tensor which only the table rounds."""
     source, readers = node.inputs[0] if node.inputs else None, node.outputs[0].consumers()
     pairs = [(source.producer() if source else None, node), *((node, each) for each in readers)]
     for first, second in pairs:
         if first and first.op_type == second.op_type == "Mul" and len(first.outputs[0].consumers()) == 1:
-            gain, inverse = (each.inputs[1] and each.inputs[1].const_value for each in (first, second))
-            if gain and inverse and gain.shape == inverse.shape and np.allclose(gain.numpy() * inverse.numpy(), 1):
+            scale, inverse = (each.inputs[1] and each.inputs[1].const_value for each in (first, second))
+            if scale and inverse and scale.shape == inverse.shape and np.allclose(scale.numpy() * inverse.numpy(), 1):
                 return True
     return False
 
 
-def _bytes(value: Any) -> bytes:
-    return value.const_value.tobytes()
+def _bytes(value: ir.Value) -> bytes | None:
+    return None if value.const_value is None else value.const_value.tobytes()
 
 
-def _summary(node: ir.Node) -> tuple[Any, ...]:
+def _summary(node: ir.Node) -> tuple[str, int, list[str]]:
     return node.op_type, len(node.inputs), sorted(node.attributes)
 
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -32,10 +32,18 @@ _TABLE_FILES = ("_deploy_model.onnx", "_calibration.cache", "_clip_ranges.json")
 _FUSED_BY_ONNXRUNTIME = ("ONNXRuntime", "ONNX_QNN")
 
 
+@runtime_checkable
+class Exported(Protocol):
+    """The result of ``convert_deploy``."""
+
+    @property
+    def onnx(self) -> Path: ...
+
+
 def verify(
     model: nn.Module,
-    exported: str | os.PathLike[str] | Any,
-    example_inputs: Any = None,
+    exported: str | os.PathLike[str] | Exported,
+    example_inputs: object = None,
     *,
     method: str | None = None,
     float_model: nn.Module | None = None,
@@ -47,7 +55,7 @@ def verify(
     ``float_model``, or else against ``model`` with quantization off.
     """
     backend_of(model)
-    path, model = Path(getattr(exported, "onnx", exported)), standalone(model)
+    path, model = exported.onnx if isinstance(exported, Exported) else Path(exported), standalone(model)
     example = example_inputs
     if example is None:
         args, kwargs = bound(entry_point(model, method), example_inputs_of(path))
@@ -79,11 +87,11 @@ def verify_call(
     proto = load_model(path, external_weights=False)
     file, sizes = to_ir(proto, path.parent), Interface.of(proto).sizes
     call = _named_as(call, [str(each.name) for each in file.graph.inputs], path)
-    simulator, plain = Simulator(model, call), Flat(unquantized_copy(model), call)
-    first = simulator.run(traceable_inputs(plain, sizes))
+    simulator, unquantized = Simulator(model, call), Flat(unquantized_copy(model), call)
+    first = simulator.run(traceable_inputs(unquantized, sizes))
     if len(file.graph.outputs) != len(first.outputs):
         raise differs(path, "it has another number of inputs or outputs")
-    constants = Constants(file.graph, simulator.gains)
+    constants = Constants(file.graph, simulator.smoothing_scales)
     for step in first.steps:
         if fault := constants.fault(step):
             raise differs(path, described(Outcome(step, fault)))
@@ -96,7 +104,7 @@ def verify_call(
     result = Verification(weights, 0, held_out_snr_db=dict((accuracy or {}).get("snr_db", {})))
     try:
         optimize = backend.name in _FUSED_BY_ONNXRUNTIME
-        runs = Runs(file, whole if whole.exists() else path, optimize, simulator, plain, first)
+        runs = Runs(file, whole if whole.exists() else path, optimize, simulator, unquantized, first)
         tensors, outputs = runs.check(first)
     except EngineError as error:
         cause = str(error).split("\n")[0]
@@ -120,29 +128,20 @@ def verify_call(
     runs.try_values()
     runs.try_sizes(sizes, conditions)
 
-    exact = (plain if float_model is None else Flat(export_copy(unwrap(float_model)), call)).run(call.inputs)
-    if len(exact) != len(outputs):
-        raise ConfigError(f"float_model gives {len(exact)} outputs, and the file {len(outputs)}. Pass the same model.")
+    exact = (unquantized if float_model is None else Flat(export_copy(unwrap(float_model)), call)).run(call.inputs)
     errors = _errors(exact, outputs)
     unchecked = (*runs.unchecked, *(f"{name!r} against float, as {why}" for name, why in errors.uncompared.items()))
-    reference = "the model with quantization off" if float_model is None else "the float model"
-    reference += ", on random input" if is_random else ", on the example"
-    result = replace(
-        result,
-        tensors=tensors,
-        snr_db=errors.by_output,
-        reference=reference,
-        sizes=dict(runs.sizes),
-        unchecked=unchecked,
-    )
     if has_table and len(model_files(stripped)) == 1:  # The replay has to fit into one protobuf.
         cost, float_layers = table_cost(exact, simulated, call.inputs, stripped, tables[0])
-        return replace(result, table_cost=cost, table_float_layers=tuple(float_layers))
-    if has_table:
-        return replace(result, unchecked=(*unchecked, "the cost of the table route, for a model beyond 2 GB"))
-    if not backend.table and (others := [each for each in backend.writers if each != "qlinear"]):
-        return replace(result, unchecked=(*unchecked, f"the files in the format of {', '.join(others)}"))
-    return result
+        result = replace(result, table_cost=cost, table_float_layers=tuple(float_layers))
+    elif has_table:
+        unchecked += ("the cost of the table route, for a model beyond 2 GB",)
+    elif not backend.table and (others := [each for each in backend.writers if each != "qlinear"]):
+        unchecked += (f"the files in the format of {', '.join(others)}",)
+    reference = "the model with quantization off" if float_model is None else "the float model"
+    reference += ", on random input" if is_random else ", on the example"
+    measured = replace(result, tensors=tensors, snr_db=errors.by_output, reference=reference)
+    return replace(measured, sizes=dict(runs.sizes), unchecked=unchecked)
 
 
 def _named_as(call: ExampleCall, names: list[str], path: Path) -> ExampleCall:
@@ -155,6 +154,8 @@ def _named_as(call: ExampleCall, names: list[str], path: Path) -> ExampleCall:
 
 
 def _errors(exact: Sequence[Tensor], outputs: dict[str, Tensor]) -> OutputErrors:
+    if len(exact) != len(outputs):
+        raise ConfigError(f"float_model gives {len(exact)} outputs, and the file {len(outputs)}. Pass the same model.")
     pairs = zip(outputs.items(), exact, strict=True)
     errors = OutputErrors()
     errors.add(

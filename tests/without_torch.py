@@ -1,0 +1,56 @@
+"""``fxquant.runtime`` in an environment that has no torch. ``make test-runtime`` makes one, and runs this file."""
+
+import importlib
+import importlib.util
+import pkgutil
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import onnx.parser
+import pytest
+
+import fxquant
+import fxquant.runtime
+from fxquant.runtime import create_runner, format_calibration_cache, replay_table, table_to_qdq
+
+WEIGHT = np.random.default_rng(0).standard_normal((16, 8)).astype(np.float32)
+X = np.random.default_rng(1).uniform(-1, 1, (4, 16)).astype(np.float32)
+
+
+@pytest.fixture
+def files(tmp_path):
+    text = '<ir_version: 9, opset_import: ["": 19]> g (float[4, 16] x) => (float[4, 8] y) { y = MatMul(x, w) }'
+    model = onnx.parser.parse_model(text)
+    model.graph.node[0].name = "layer"
+    model.graph.initializer.append(onnx.numpy_helper.from_array(WEIGHT, "w"))
+    onnx.save(model, tmp_path / "net.onnx")
+    (tmp_path / "net.cache").write_text(format_calibration_cache({"x": 1 / 127, "y": 10 / 127}, "10.3.0"))
+    return tmp_path / "net.onnx", tmp_path / "net.cache"
+
+
+def test_every_module_imports_without_torch():
+    assert importlib.util.find_spec("torch") is None
+    names = [each.name for each in pkgutil.walk_packages(fxquant.runtime.__path__, "fxquant.runtime.")]
+    assert len(names) > 10 and all(map(importlib.import_module, names))
+
+
+def test_a_model_runs(files):
+    np.testing.assert_allclose(create_runner(files[0]).run({"x": X})["y"], X @ WEIGHT, atol=1e-5)
+
+
+@pytest.mark.parametrize("convert", [replay_table, table_to_qdq])
+def test_a_table_becomes_a_graph(convert, files):
+    error = np.abs(create_runner(convert(*files).model).run({"x": X})["y"] - X @ WEIGHT).max()
+    assert 1e-4 < error < 0.1
+
+
+def test_a_command_names_what_it_lacks(files):
+    def error(*args):
+        done = subprocess.run([sys.executable, "-I", "-m", "fxquant", *args], capture_output=True, text=True)
+        assert done.returncode == 1 and "Traceback" not in done.stderr
+        return done.stderr
+
+    assert "pip install" in (text := error("build", str(files[0]))) and "torch" not in text
+    assert "needs torch" in error("plan", "torchvision:resnet18")
