@@ -6,7 +6,6 @@ sizes follow. The number counts the calls of that kind and weight in the order i
 nothing in a name depends on the source. ``matching.py`` decides which call a site belongs to.
 """
 
-import functools
 import itertools
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -30,7 +29,6 @@ from fxquant.graph.places import Place
 from fxquant.graph.untraced import Call, Source, paused, running_call
 from fxquant.kinds import LAYERS, Kind
 from fxquant.nn import QuantizedAttention, QuantizedLayer, QuantizedWeights
-from fxquant.nn.layer import reused
 from fxquant.nn.ranges import quantizers
 from fxquant.nn.switches import Switch
 from fxquant.observer import RangeObserver
@@ -134,8 +132,7 @@ class Sites(MakesQuantizers):
         with paused():
             site = self._find(key, call) or self._add(key, call)
             x = x if site.input(0) is None else site.input(0)(x)
-            unfolded = functools.partial(layer.operands, layer.weight, layer.bias, site.input(0))
-            operands = reused(layer, site.input(0), (), unfolded)
+            operands = layer.operands(layer.weight, layer.bias, site.input(0))
             return site.finish(layer.product(x, operands, site.input(0), output_size))
 
     def call_function(
