@@ -4,6 +4,8 @@ import enum
 
 
 class Kind(enum.Enum):
+    """What an operation computes, however it is spelled."""
+
     CONV = "conv"
     DECONV = "deconv"
     LINEAR = "linear"
@@ -38,4 +40,5 @@ class Kind(enum.Enum):
 LAYERS = frozenset({Kind.CONV, Kind.DECONV, Kind.LINEAR})
 PRODUCTS = LAYERS | {Kind.MATMUL, Kind.ATTENTION}
 ARITHMETIC = frozenset({Kind.ADD, Kind.SUB, Kind.MUL, Kind.DIV})
-ALIASING = frozenset({Kind.RESHAPE, Kind.DROPOUT, Kind.DROP_PATH, Kind.IDENTITY})
+ALIASING = frozenset({Kind.RESHAPE, Kind.DROPOUT, Kind.DROP_PATH, Kind.IDENTITY})  # These may return their input.
+RECTIFIERS = frozenset({Kind.RELU, Kind.RELU6})
