@@ -11,11 +11,11 @@ quickstart: $(VENV)/.examples
 test: $(VENV)/.test
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-# Installs fxquant.runtime as docs/runners.md says, into an environment that has no torch, and uses it.
+# Installs fxquant.runtime as the README says, into an environment that has no torch, and uses it.
 test-runtime:
 	$(BASE_PYTHON) -m venv $(VENV)-runtime
 	$(VENV)-runtime/bin/python -m pip install --quiet -r requirements/runtime.txt pytest
-	$(VENV)-runtime/bin/python -m pip install --quiet --no-deps .
+	$(VENV)-runtime/bin/python -m pip install --quiet --no-deps . && rm -r build
 	$(VENV)-runtime/bin/python -I -m pytest -q --noconftest -o pythonpath= tests/without_torch.py
 
 # The oldest Python and torch that are supported, and the newest.

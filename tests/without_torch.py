@@ -40,10 +40,10 @@ def test_a_model_runs(files):
     np.testing.assert_allclose(create_runner(files[0]).run({"x": X})["y"], X @ WEIGHT, atol=1e-5)
 
 
-@pytest.mark.parametrize("convert", [replay_table, table_to_qdq])
-def test_a_table_becomes_a_graph(convert, files):
-    error = np.abs(create_runner(convert(*files).model).run({"x": X})["y"] - X @ WEIGHT).max()
-    assert 1e-4 < error < 0.1
+def test_a_table_becomes_a_graph(files, tmp_path):
+    table_to_qdq(*files, tmp_path / "qdq.onnx")
+    for model in (replay_table(*files).model, tmp_path / "qdq.onnx"):
+        assert 1e-4 < np.abs(create_runner(model).run({"x": X})["y"] - X @ WEIGHT).max() < 0.1
 
 
 def test_a_command_names_what_it_lacks(files):
