@@ -1,7 +1,7 @@
 """Building engines and running ONNX models. Files and arrays go in; nothing here imports torch."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from fxquant.runtime.aot import AotLibrary as AotLibrary
@@ -21,27 +21,21 @@ if TYPE_CHECKING:
     from fxquant.runtime.upgrade import table_to_qdq as table_to_qdq
 
 # Lazy, because every build starts a process, and importing onnx there would take longer than a small build.
-_MODULES = {
-    "AotLibrary": "aot",
-    "compile_aot": "aot",
-    "build_engine": "engine",
-    "load_runtime": "loading",
-    "Replay": "replay",
-    "replay_table": "replay",
-    "EngineReport": "report",
-    "Layer": "report",
-    "Runner": "runners",
-    "create_runner": "runners",
-    "format_calibration_cache": "tables",
-    "format_clip_ranges": "tables",
-    "read_table": "tables",
-    "Upgrade": "upgrade",
-    "table_to_qdq": "upgrade",
+_NAMES = {
+    "aot": "AotLibrary compile_aot",
+    "engine": "build_engine",
+    "loading": "load_runtime",
+    "replay": "Replay replay_table",
+    "report": "EngineReport Layer",
+    "runners": "Runner create_runner",
+    "tables": "format_calibration_cache format_clip_ranges read_table",
+    "upgrade": "Upgrade table_to_qdq",
 }
+_MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
 __all__ = list(_MODULES)
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

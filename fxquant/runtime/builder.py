@@ -1,17 +1,23 @@
 """The calls into TensorRT. They run in a process of their own, which `build_engine` starts."""
 
+from __future__ import annotations
+
 import faulthandler
 import json
 import pickle
 import sys
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from fxquant.errors import EngineError, FxquantError
 from fxquant.runtime.engine_layers import Record, layers_from_records, onnx_nodes, records_from_log
 from fxquant.runtime.job import Job, add_profiles, attach_timings, configure, needs_weak_types, set_ranges, use_dla
 from fxquant.runtime.loading import first_runtime
 from fxquant.runtime.report import EngineReport
+
+if TYPE_CHECKING:
+    from tensorrt import IHostMemory, ILogger, ITensor
 
 
 def main(reply: str) -> None:
@@ -32,7 +38,7 @@ def _build(job: Job, scratch: Path) -> EngineReport:
     source = job.onnx
     unmatched: tuple[str, ...] = ()
     if job.scales and not weakly_typed:
-        from fxquant.runtime.upgrade import write_upgraded  # Only here, since onnx takes longer than a small build.
+        from fxquant.runtime.upgrade import write_upgraded  # Only here, since importing onnx is slow.
 
         upgrade = write_upgraded(source, job.scales, scratch / "qdq.onnx")
         source, unmatched = upgrade.path, upgrade.unmatched
@@ -72,14 +78,16 @@ def _build(job: Job, scratch: Path) -> EngineReport:
     return EngineReport(job.engine, layers_from_records(records, weighted), library, unmatched)
 
 
-def _recording_logger(trt: Any) -> Any:
-    class Recorder(trt.ILogger):
+def _recording_logger(trt: ModuleType) -> ILogger:
+    """Return a logger that keeps the builder's ``errors``, and its list of the engine's ``layers``."""
+
+    class Recorder(trt.ILogger):  # type: ignore[name-defined]
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
             self.errors: list[str] = []
             self.layers = ""
 
-        def log(self, severity: Any, message: str) -> None:
+        def log(self, severity: ILogger.Severity, message: str) -> None:
             if int(severity) <= int(trt.ILogger.Severity.ERROR):
                 self.errors.append(message)
             elif message.startswith("Layers:"):
@@ -96,7 +104,10 @@ def _failure(what: str, reasons: list[str]) -> EngineError:
     return EngineError("\n".join([f"{what}:", *(f"  {line}" for line in causes[:8]), remedy]))
 
 
-def _inspect(trt: Any, log: Any, plan: Any, inputs: list[Any], dla_core: int | None) -> list[Record]:
+def _inspect(
+    trt: ModuleType, log: ILogger, plan: IHostMemory, inputs: list[ITensor], dla_core: int | None
+) -> list[Record]:
+    """Return what TensorRT's inspector says of each layer of the engine. This needs a GPU."""
     runtime = trt.Runtime(log)
     if dla_core is not None:
         runtime.DLA_core = dla_core

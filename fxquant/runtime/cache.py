@@ -15,7 +15,7 @@ import onnx
 
 import fxquant
 from fxquant.errors import ConfigError
-from fxquant.runtime.onnx_files import model_files
+from fxquant.runtime.onnx_files import ModelSource, model_files
 from fxquant.runtime.report import Layer
 from fxquant.utils.files import staged
 from fxquant.utils.logger import logger
@@ -32,14 +32,14 @@ class Build:
 
 
 def cache_folder() -> Path:
-    """``$FXQUANT_CACHE``, or else ``fxquant`` in ``$XDG_CACHE_HOME`` or ``~/.cache``."""
+    """Return ``$FXQUANT_CACHE``, or else ``fxquant`` in ``$XDG_CACHE_HOME`` or ``~/.cache``."""
     if folder := os.environ.get("FXQUANT_CACHE"):
         return Path(os.path.expanduser(folder))
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "fxquant")
 
 
-def model_digest(model: str | os.PathLike[str] | onnx.ModelProto) -> str:
-    """A hash of the model's content, with the weights that are stored beside it."""
+def model_digest(model: ModelSource) -> str:
+    """Return a hash of the model's content, with the weights that are stored beside it."""
     if isinstance(model, onnx.ModelProto):
         return hashlib.sha256(model.SerializeToString(deterministic=True)).hexdigest()
     digest = hashlib.sha256()
@@ -53,7 +53,7 @@ def model_digest(model: str | os.PathLike[str] | onnx.ModelProto) -> str:
 
 
 def cached(runtime: str, key: object, build: Callable[[], Build]) -> Build:
-    """The stored result for ``key``, or else that of ``build``. The key's repr must hold all that the result needs."""
+    """Return the stored result for ``key``, or else build and store it. The key's repr must identify the result."""
     name = hashlib.sha256(repr((fxquant.__version__, key)).encode()).hexdigest()
     path = cache_folder() / runtime / name
     if (found := _read(path)) is not None:

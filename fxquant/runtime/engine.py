@@ -96,7 +96,7 @@ def _check_dla(core: int | None, gpu_fallback: bool, has_table: bool) -> None:
 
 
 def library_names(library: str | None) -> tuple[str, ...]:
-    """The modules to try for the ``library`` argument."""
+    """Return the modules to try for the ``library`` argument."""
     if library is None:
         return _LIBRARIES
     if (name := str(library).lower().replace("-", "_")) not in _LIBRARIES:
@@ -105,7 +105,7 @@ def library_names(library: str | None) -> tuple[str, ...]:
 
 
 def _targets(given: str | int | Sequence[str | int] | None) -> tuple[str, ...]:
-    """TensorRT-RTX's names for "sm_89", "8.9", 89 and the like."""
+    """Return TensorRT-RTX's names for GPUs that are given as "sm_89", "8.9", 89 and the like."""
     if given is None:
         return ()
     values = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
@@ -115,6 +115,7 @@ def _targets(given: str | int | Sequence[str | int] | None) -> tuple[str, ...]:
 
 def _run(job: Job) -> EngineReport:
     # The last entry finds this package even if it was imported from a folder that the caller has since left.
+    """Build the job in a child process, and return its report or raise its error."""
     paths = [*map(str, sys.path), str(Path(__file__).parents[2])]
     with tempfile.TemporaryDirectory(prefix="fxquant-") as folder:
         reply = Path(folder) / "reply"

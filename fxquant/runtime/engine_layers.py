@@ -10,7 +10,7 @@ from typing import Any
 
 from fxquant.runtime.report import Layer
 
-Record = Mapping[str, Any]
+Record = Mapping[str, Any]  # A layer or a tensor, in the JSON of the inspector.
 
 _LOG_LAYER = re.compile(r"^Name: (.*?), LayerType: (\w+)(.*)$", re.MULTILINE)
 _LOG_SECTION = re.compile(r", (Inputs|Constants|Outputs): \[")
@@ -34,20 +34,20 @@ _PRECISIONS = {
 _INDEX_TYPES = ("int32", "int64", "bool", "unknown")
 _NOT_KERNELS = ("shape_call", "signal", "wait")
 _REFORMAT_KINDS = ("Reformat", "Shuffle")
-# A generated kernel is named after its steps. Q is "MulMinMaxRounCast", less the Mul if that was folded and the
-# Roun for FP8, and DQ is "CastMul". Channels are padded by "Repl" and "Conc".
+# A generated kernel is named after its steps. Q is "MulMinMaxRounCast"; it lacks the Mul if that was folded, and the
+# Roun for FP8. DQ is "CastMul". Channels are padded by "Repl" and "Conc".
 _REFORMAT_NAME = re.compile(
     r"__myl_(?:(?:Mul|Div)?(?:MinMax|MaxMin)(?:Roun)?Cast|Cast(?:Mul)?|Move|Tran|Resh|Repl|Conc|Slic)+(?:_|$)"
 )
 
 
 def onnx_nodes(metadata: str) -> list[str]:
-    """The names of the ONNX nodes in a layer's metadata."""
+    """Return the names of the ONNX nodes in a layer's metadata."""
     return _ONNX_NODE.findall(metadata)
 
 
 def records_from_log(message: str) -> list[Record]:
-    """The builder's "Layers:" message, in the layout of the inspector's JSON."""
+    """Return the layers in the builder's "Layers:" message, in the layout of the inspector's JSON."""
     records: list[Record] = []
     for name, kind, rest in _LOG_LAYER.findall(message):
         rest, _, metadata = rest.partition(", Metadata: ")
@@ -63,7 +63,7 @@ def records_from_log(message: str) -> list[Record]:
 
 
 def layers_from_records(records: Sequence[Record], weighted_nodes: Collection[str]) -> tuple[Layer, ...]:
-    """The layers that ``records`` describe. ``weighted_nodes`` names the model's convolutions and matrix products.
+    """Return the layers that ``records`` describe. ``weighted_nodes`` names the model's convolutions and products.
 
     Those nodes are needed because the kind does not always tell: attention and matrix-vector products become
     generated kernels, and a float one would go unnoticed.
@@ -90,6 +90,7 @@ def _precision(tensor: Record) -> str:
 
 
 def _layer_precision(record: Record, weighted: bool) -> str:
+    """Return the type that a layer computes in. With 8-bit data, that of a weighted layer's weight decides."""
     types = [_precision(tensor) for tensor in record.get("Inputs") or record.get("Outputs", ())]
     data = [name for name in types if name not in _INDEX_TYPES] or types or ["unknown"]
     if not weighted:

@@ -1,12 +1,18 @@
 """What a build is asked to do, and how that becomes TensorRT's settings."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from fxquant.errors import ConfigError, EngineError
 from fxquant.runtime.profiles import Profile, complete_profile
 from fxquant.runtime.tables import INT8_MAX, unmatched_names, usable_scales
+
+if TYPE_CHECKING:
+    from tensorrt import Builder, IBuilderConfig, ILayer, ITensor, ITimingCache
 
 
 @dataclass(frozen=True)
@@ -27,8 +33,8 @@ class Job:
     gpu_fallback: bool
 
 
-def needs_weak_types(trt: Any, job: Job, library: str) -> bool:
-    """Whether the job leaves precisions to the builder, which only TensorRT 10 still allows."""
+def needs_weak_types(trt: ModuleType, job: Job, library: str) -> bool:
+    """Return whether the job leaves precisions to the builder, which only TensorRT 10 still allows."""
     if not hasattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED"):
         raise EngineError(f"{library} is too old for build_engine. Use TensorRT 10 or later, or build with trtexec.")
     takes_tables = hasattr(trt.ITensor, "set_dynamic_range")
@@ -45,7 +51,7 @@ def needs_weak_types(trt: Any, job: Job, library: str) -> bool:
     return (bool(job.scales) and takes_tables) or job.fp16
 
 
-def configure(trt: Any, config: Any, job: Job, weakly_typed: bool) -> None:
+def configure(trt: ModuleType, config: IBuilderConfig, job: Job, weakly_typed: bool) -> None:
     """Set the precision flags, the workspace and the target GPUs."""
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
     if job.workspace is not None:
@@ -66,8 +72,8 @@ def configure(trt: Any, config: Any, job: Job, weakly_typed: bool) -> None:
         config.set_compute_capability(known[target], index)
 
 
-def use_dla(trt: Any, builder: Any, config: Any, job: Job, inputs: list[Any]) -> None:
-    """Put every layer that it can run on the job's DLA core."""
+def use_dla(trt: ModuleType, builder: Builder, config: IBuilderConfig, job: Job, inputs: list[ITensor]) -> None:
+    """Put on the job's DLA core every layer that can run there."""
     if job.dla_core not in range(builder.num_DLA_cores):
         raise EngineError(f"This machine has {builder.num_DLA_cores} DLA cores. Give a lower dla_core, or drop it.")
     declared = {tensor.name: tuple(tensor.shape) for tensor in inputs}
@@ -81,7 +87,7 @@ def use_dla(trt: Any, builder: Any, config: Any, job: Job, inputs: list[Any]) ->
         config.set_flag(trt.BuilderFlag.GPU_FALLBACK)
 
 
-def add_profiles(builder: Any, config: Any, profiles: list[Profile], inputs: list[Any]) -> None:
+def add_profiles(builder: Builder, config: IBuilderConfig, profiles: list[Profile], inputs: list[ITensor]) -> None:
     """Bound the dynamic inputs. A static network gets no profile."""
     declared = {tensor.name: tuple(tensor.shape) for tensor in inputs}
     for given in profiles:
@@ -92,8 +98,10 @@ def add_profiles(builder: Any, config: Any, profiles: list[Profile], inputs: lis
             config.add_optimization_profile(profile)
 
 
-def set_ranges(trt: Any, layers: list[Any], inputs: list[Any], scales: dict[str, float]) -> tuple[str, ...]:
-    """Hand over the table as ranges, which unlike a cache does not depend on a header. Returns the unused names."""
+def set_ranges(
+    trt: ModuleType, layers: list[ILayer], inputs: list[ITensor], scales: dict[str, float]
+) -> tuple[str, ...]:
+    """Give each tensor its range, and return the unused names. Unlike a cache, ranges suit every release."""
     if any(layer.type == trt.LayerType.DEQUANTIZE for layer in layers):
         raise ConfigError("The model has Q/DQ nodes. Drop table=, or give the float <model_name>_deploy_model.onnx.")
     tensors = inputs + [layer.get_output(index) for layer in layers for index in range(layer.num_outputs)]
@@ -105,8 +113,8 @@ def set_ranges(trt: Any, layers: list[Any], inputs: list[Any], scales: dict[str,
     return unmatched
 
 
-def attach_timings(config: Any, old: bytes) -> Any:
-    """The timing cache that the build will fill, or None if the library takes none."""
+def attach_timings(config: IBuilderConfig, old: bytes) -> ITimingCache | None:
+    """Attach and return the timing cache that the build will fill, or None if the library takes none."""
     # Timings that are damaged, or come from another GPU or release, only cost time: start afresh.
     for content in (old, b""):
         cache = config.create_timing_cache(content)

@@ -20,9 +20,9 @@ _REQUIREMENTS = {
 
 
 def load_runtime(name: str) -> ModuleType:
-    """Import "onnxruntime", "openvino", "tensorrt", "tensorrt_rtx" or "tvm" so that it reports to nobody.
+    """Import "onnxruntime", "openvino", "tensorrt", "tensorrt_rtx" or "tvm" with its telemetry switched off.
 
-    The first two report as they are imported, so call this before anything else imports them.
+    The first two send telemetry as they are imported, so call this before anything else imports them.
     """
     if name not in _REQUIREMENTS:
         raise unknown("runtime", name, _REQUIREMENTS)
@@ -39,7 +39,7 @@ def load_runtime(name: str) -> ModuleType:
 
 
 def first_runtime(names: tuple[str, ...]) -> ModuleType:
-    """The first of TensorRT's libraries that can be imported."""
+    """Return the first of TensorRT's libraries that can be imported."""
     problems = []
     for name in names:
         try:

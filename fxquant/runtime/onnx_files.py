@@ -1,4 +1,4 @@
-"""Opening ONNX files, with errors that say what is wrong with the path."""
+"""Reading and writing ONNX files, with errors that say what is wrong with the path."""
 
 import os
 from collections.abc import Iterator
@@ -8,15 +8,19 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError, Message
+from onnx_ir.passes.common import RemoveUnusedNodesPass, RemoveUnusedOpsetsPass
 
 from fxquant.errors import ConfigError
 
+_INLINE_BYTES = 2**31 - 2**26  # Protobuf holds 2 GiB, which must leave room for the graph.
+
+ModelSource = str | os.PathLike[str] | onnx.ModelProto
 Signature = tuple[np.dtype, tuple[int, ...] | None]
 """A tensor's type and its shape, with -1 on a dynamic axis; None if even the rank is unknown."""
 
 
 def existing_model(path: str | os.PathLike[str]) -> Path:
-    """``path``, once it is known to name a file."""
+    """Return ``path``, or raise if it names no file."""
     if not isinstance(path, str | os.PathLike):
         raise ConfigError(f"Expected the path of an ONNX file, got {type(path).__name__}. Export the model first.")
     if not Path(path).is_file():
@@ -25,7 +29,7 @@ def existing_model(path: str | os.PathLike[str]) -> Path:
 
 
 def load_model(path: str | os.PathLike[str], *, external_weights: bool = True) -> onnx.ModelProto:
-    """The model in a file. Weights that are stored beside it are read only on request."""
+    """Return the model in a file. Without ``external_weights``, weights stored beside it are not read."""
     file = existing_model(path)
     try:
         model = onnx.load(file, format="protobuf", load_external_data=external_weights)
@@ -36,22 +40,38 @@ def load_model(path: str | os.PathLike[str], *, external_weights: bool = True) -
     return model
 
 
+def save_model(model: ir.Model, path: Path, inline_bytes: int | None = None) -> None:
+    """Drop what no output needs, and write the model. If its weights are too large, they go into ``<path>.data``."""
+    RemoveUnusedNodesPass()(model)
+    RemoveUnusedOpsetsPass()(model)
+    size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
+    data = f"{path.name}.data" if size > (inline_bytes or _INLINE_BYTES) else None
+    ir.save(model, path, format="protobuf", external_data=data)
+
+
 def model_files(path: str | os.PathLike[str]) -> list[Path]:
-    """The model's file, and then those of its external weights."""
+    """Return the model's file, and then those of its external weights."""
     tensors = _tensors(load_model(path, external_weights=False))
     names = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
     return [Path(path), *(Path(path).parent / name for name in sorted(names))]
 
 
 def to_ir(proto: onnx.ModelProto, folder: Path) -> ir.Model:
-    """The model for editing. Its external weights are read from ``folder``, and only if they are asked for."""
+    """Return the model for editing. Its external weights stay in ``folder`` until they are asked for."""
     model = ir.from_proto(proto)
     ir.external_data.set_base_dir(model.graph, folder.absolute())
     return model
 
 
+def open_model(source: ModelSource) -> ir.Model:
+    """Return a file or a proto for editing, without reading its external weights."""
+    if isinstance(source, onnx.ModelProto):
+        return to_ir(source, Path())
+    return to_ir(load_model(source, external_weights=False), Path(source).parent)
+
+
 def input_signatures(graph: onnx.GraphProto) -> dict[str, Signature]:
-    """The inputs that a caller feeds."""
+    """Return the type and shape of each input that a caller feeds."""
     weights = {tensor.name for tensor in graph.initializer}
     return {value.name: _signature(value) for value in graph.input if value.name not in weights}
 

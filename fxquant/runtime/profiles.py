@@ -14,7 +14,7 @@ DEFAULT_BATCHES = (1, 8, 32)
 
 
 def parse_profiles(shapes: Shapes | Sequence[Shapes] | None) -> list[Profile]:
-    """The ``shapes`` argument as a list of at least one profile, checked as far as it can be without the model."""
+    """Return the ``shapes`` argument as at least one profile, checked as far as it can be without the model."""
     profiles = [shapes] if isinstance(shapes, Mapping) else [] if shapes is None else shapes
     if not isinstance(profiles, Sequence) or not all(isinstance(profile, Mapping) for profile in profiles):
         raise ConfigError(f"shapes must be {{input: (min, opt, max)}} or a list of such dicts, not {shapes!r}.")
@@ -22,18 +22,29 @@ def parse_profiles(shapes: Shapes | Sequence[Shapes] | None) -> list[Profile]:
 
 
 def complete_profile(profile: Profile, inputs: Mapping[str, Shape]) -> Profile:
-    """The bounds of every dynamic input. ``inputs`` holds the model's shapes, with -1 on a dynamic axis."""
+    """Return the bounds of every dynamic input. ``inputs`` holds the model's shapes, with -1 on a dynamic axis."""
     for name, bounds in profile.items():
         if name not in inputs:
             raise unknown("input in shapes:", name, inputs)
         for shape in bounds:
-            declared = inputs[name]
-            if len(shape) != len(declared) or any(d not in (-1, n) for d, n in zip(declared, shape, strict=True)):
-                raise ConfigError(
-                    f"shapes gives input {name!r} the shape {shape}, but the model declares {declared} "
-                    "(-1 is dynamic). Keep the fixed sizes, or export with dynamic_axes."
-                )
+            check_shape(name, shape, inputs[name])
     return {name: profile.get(name) or _default_bounds(name, shape) for name, shape in inputs.items() if -1 in shape}
+
+
+def fits(shape: Sequence[int], declared: Shape | None) -> bool:
+    """Return whether an input takes ``shape``. It is ``declared`` with -1 on dynamic axes, or None for any rank."""
+    return declared is None or (
+        len(shape) == len(declared) and all(fixed in (-1, size) for fixed, size in zip(declared, shape, strict=True))
+    )
+
+
+def check_shape(name: str, shape: Sequence[int], declared: Shape | None) -> None:
+    """Raise unless the input ``name`` takes a shape that the ``shapes`` argument gives it."""
+    if not fits(shape, declared):
+        raise ConfigError(
+            f"shapes gives input {name!r} the shape {shape}, but the model declares {declared} "
+            "(-1 is dynamic). Keep the fixed sizes, or export with dynamic_axes."
+        )
 
 
 def _bounds(name: str, given: Sequence[Sequence[int]]) -> tuple[Shape, ...]:

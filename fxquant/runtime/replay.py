@@ -1,7 +1,9 @@
-"""A float model and a table, rewritten as the Q/DQ graph that TensorRT's implicit INT8 mode computes.
+"""Rewrites a float model and a table as the Q/DQ graph that TensorRT's implicit INT8 mode computes.
 
-The rounding rules, from NVIDIA's developer guide, are in `rounding_nodes`.
-A kernel (see `fusions`) is INT8 only if its inputs and its output have ranges. Network outputs stay float.
+    x -> [Conv -> Add -> Relu] -> y   =>   x -> Q -> DQ -> [Conv -> Add -> Relu] -> y -> Q -> DQ
+
+Every tensor that has a range is rounded, unless it lies inside a kernel or is an output of the network. A kernel's
+weight is rounded only if its inputs and its output have ranges.
 """
 
 import os
@@ -11,9 +13,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from fxquant.runtime import rounding_nodes as nodes
-from fxquant.runtime.fusions import Fusion, constant, find_fusions
-from fxquant.runtime.tables import read_table, unmatched_names, usable_scales, warn_unmatched
+from fxquant.kinds import Kind
+from fxquant.runtime.fusions import WeightedLayer
+from fxquant.runtime.operators import kind_of
+from fxquant.runtime.queries import activations, label, may_be_float32, weight_array
+from fxquant.runtime.table_pass import TablePass, channel_axis, load_float_model, quantized_weight
+from fxquant.runtime.tables import read_table, warn_unmatched
 
 
 @dataclass(frozen=True)
@@ -28,50 +33,48 @@ class Replay:
 
 
 def replay_table(onnx_path: str | os.PathLike[str], table_path: str | os.PathLike[str]) -> Replay:
-    """What TensorRT computes from a float model and a table, if it picks INT8 wherever it may.
+    """Return what TensorRT computes from a float model and a table, if it picks INT8 wherever it may.
 
     The model's tensors keep their names and stay unrounded; readers of ``name`` take ``name/dequantized``.
     """
-    table = read_table(table_path)
-    model = nodes.load_float_model(onnx_path)
-    tensors = nodes.activations(model)
-    unmatched = unmatched_names(table, {value.name or "" for value in tensors})
-    warn_unmatched(unmatched)
-    scales = usable_scales(table)
-
-    inner: set[ir.Value] = set()
-    float_layers = {}
-    fusions = [(graph, fusion) for graph in model.graphs() for fusion in find_fusions(graph, scales.keys())]
-    for graph, fusion in fusions:
-        inner.update(fusion.inner)
-        edges = dict.fromkeys(value.name or "" for value in (*fusion.inputs, fusion.output))
-        if missing := tuple(name for name in edges if name not in scales):
-            float_layers[nodes.label(fusion.node)] = missing
-        else:
-            _round_weight(graph, fusion)
-    for value in tensors:
-        is_activation = value.dtype in (None, ir.DataType.FLOAT) and constant(value) is None
-        if value.name in scales and value not in inner and is_activation and value.uses():
-            nodes.round_activation(value, scales[value.name])
-    nodes.tidy(model)
-    return Replay(ir.to_proto(model), float_layers, unmatched)
+    replay = ReplayPass(read_table(table_path))
+    model = replay(load_float_model(onnx_path)).model
+    warn_unmatched(replay.unmatched)
+    return Replay(ir.to_proto(model), replay.float_layers, replay.unmatched)
 
 
-def _round_weight(graph: ir.Graph, fusion: Fusion) -> None:
-    node, name = fusion.node, f"{fusion.node.outputs[0].name}/weight"
-    # A transposed convolution's weight is (in, out / groups, ...), so a channel is one column of one group's rows.
-    groups = node.attributes.get_int("group", 1) if node.op_type == "ConvTranspose" else 1
-    axis = nodes.channel_axis(fusion)
-    steps, scale = nodes.weight_grid(fusion, axis, groups)
-    codes = nodes.add_initializer(graph, f"{name}/quantized", steps)
-    if groups == 1 and fusion.weight_index == 1:
-        grid = nodes.add_grid(graph, name, scale.reshape(() if axis is None else -1))
-        rounded = nodes.add_node(graph, "DequantizeLinear", [codes, *grid], name, axis=axis or 0)
-    else:
+class ReplayPass(TablePass):
+    def place(self, model: ir.Model, layers: list[WeightedLayer]) -> dict[ir.Value, float]:
+        inner = {value for layer in layers for value in layer.kernel.inner}
+        rounded = {
+            value: self.scales[value.name]
+            for graph in model.graphs()
+            for value in activations(graph)
+            if value.name in self.scales
+            and value not in inner
+            and may_be_float32(value)
+            and weight_array(value) is None
+        }
+        for layer in layers:
+            edges = (*layer.node.inputs, layer.kernel.skip, layer.kernel.output)
+            names = dict.fromkeys(each.name or "" for each in edges if each and weight_array(each) is None)
+            if missing := tuple(name for name in names if name not in self.scales):
+                self.float_layers[label(layer.node)] = missing
+            else:
+                layer.node.replace_input_with(layer.weight_index, self._rounded_weight(layer))
+        return rounded
+
+    def _rounded_weight(self, layer: WeightedLayer) -> ir.Value:
+        node, name, axis = layer.node, f"{layer.node.outputs[0].name}/weight", channel_axis(layer)
+        # A transposed convolution's weight is (in, out / groups, ...), so a channel is one column of one group's rows.
+        groups = node.attributes.get_int("group", 1) if kind_of(node) is Kind.DECONV else 1
+        array, scale = quantized_weight(layer, axis, groups)
+        codes = self.constant(node, f"{name}/quantized", array)
+        if groups == 1 and layer.weight_index == 1:
+            grid = self.grid(node, name, scale.reshape(() if axis is None else -1))
+            return self.editor.add(node, name, "DequantizeLinear", codes, *grid, axis=axis or 0)
         # No single axis holds the scales of groups, and ONNX Runtime fails on per-row scales of a left operand.
-        grid = nodes.add_grid(graph, name, np.ones((), np.float32))
-        unit = nodes.add_node(graph, "DequantizeLinear", [codes, *grid], f"{name}/steps")
-        rows = np.broadcast_to(scale, (groups, len(steps) // groups, *scale.shape[2:])).reshape(-1, *scale.shape[2:])
-        per_row = nodes.add_initializer(graph, f"{name}/scales", rows.copy())
-        rounded = nodes.add_node(graph, "Mul", [unit, per_row], name)
-    node.replace_input_with(fusion.weight_index, rounded)
+        grid = self.grid(node, name, np.ones((), np.float32))
+        steps = self.editor.add(node, f"{name}/steps", "DequantizeLinear", codes, *grid)
+        rows = np.broadcast_to(scale, (groups, len(array) // groups, *scale.shape[2:])).reshape(-1, *scale.shape[2:])
+        return self.editor.add(node, name, "Mul", steps, self.constant(node, f"{name}/scales", rows.copy()))

@@ -11,7 +11,7 @@ class Layer:
 
     ``kind`` is the runtime's own word for it. ``precision`` is "int8", "fp8", "fp16", "bf16", "fp32", another
     type's name, or "unknown". A ``weighted`` layer is a convolution, a transposed one or a matrix product, and is
-    "int8" only if both its data and its weights are. Any other layer has the precision of the data it reads.
+    "int8" only if both its data and its weights are. Every other layer has the precision of the data it reads.
     A ``reformat`` layer of a TensorRT engine only quantizes, dequantizes, casts or moves data.
     """
 
@@ -24,7 +24,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class EngineReport:
-    """A built engine. A graph that builds may still run in float, so look at `float_weighted_layers`."""
+    """A built engine. A graph that builds may still run in float, so check `float_weighted_layers`."""
 
     path: Path
     layers: tuple[Layer, ...]
@@ -35,22 +35,22 @@ class EngineReport:
 
     @property
     def weighted_layers(self) -> tuple[Layer, ...]:
-        """The convolutions and matrix products."""
+        """Return the convolutions and matrix products."""
         return tuple(layer for layer in self.layers if layer.weighted)
 
     @property
     def int8_layers(self) -> tuple[Layer, ...]:
-        """Every layer that runs in INT8, weighted or not."""
+        """Return every layer that runs in INT8, weighted or not."""
         return tuple(layer for layer in self.layers if layer.precision == "int8")
 
     @property
     def float_weighted_layers(self) -> tuple[Layer, ...]:
-        """The convolutions and matrix products that are not known to run on 8-bit operands."""
+        """Return the convolutions and matrix products that are not known to run on 8-bit operands."""
         return tuple(layer for layer in self.weighted_layers if layer.precision not in ("int8", "fp8"))
 
     @property
     def reformat_layers(self) -> tuple[Layer, ...]:
-        """The kernels that do nothing but quantize, dequantize, cast or move data: the price of unfused Q/DQ."""
+        """Return the kernels that only quantize, dequantize, cast or move data. Unfused Q/DQ nodes cause them."""
         return tuple(layer for layer in self.layers if layer.reformat)
 
     def __str__(self) -> str:

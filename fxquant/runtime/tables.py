@@ -23,7 +23,7 @@ _BITS = re.compile(r"[0-9a-fA-F]{1,8}")
 
 
 def format_calibration_cache(scales: Mapping[str, float], tensorrt_version: str) -> str:
-    """The text of a cache for ``trtexec --calib``. TensorRT may skip a cache whose header names another version."""
+    """Return the text of a cache for ``trtexec --calib``. TensorRT may skip one that names another version."""
     # trtexec reads every cache through the Entropy2 calibrator, however the scales were found.
     lines = [f"TRT-{_version_number(tensorrt_version)}-EntropyCalibration2"]
     for name, scale in _checked(scales):
@@ -34,13 +34,13 @@ def format_calibration_cache(scales: Mapping[str, float], tensorrt_version: str)
 
 
 def format_clip_ranges(scales: Mapping[str, float]) -> str:
-    """The text of a clip-range file, whose values go to TensorRT's ``set_dynamic_range``."""
+    """Return the text of a clip-range file, whose values go to TensorRT's ``set_dynamic_range``."""
     ranges = {name: INT8_MAX * scale for name, scale in _checked(scales)}
     return json.dumps({"tensorrt": {"blob_range": ranges}}, indent=4) + "\n"
 
 
 def read_table(path: str | os.PathLike[str]) -> dict[str, float]:
-    """The float32 scale of each tensor in a calibration cache or a clip-range file, told apart by content.
+    """Return each tensor's float32 scale from a calibration cache or a clip-range file, told apart by content.
 
     TensorRT writes 0 for a dead tensor and infinity for a mask. Both are kept; `usable_scales` drops them.
     """
@@ -63,12 +63,12 @@ def read_table(path: str | os.PathLike[str]) -> dict[str, float]:
 
 
 def usable_scales(scales: Mapping[str, float]) -> dict[str, float]:
-    """The entries that define a grid. The tensors of the others have no range and stay in float."""
+    """Return the entries that define a grid. The tensors of the others have no range, and stay in float."""
     return {name: scale for name, scale in scales.items() if 0 < scale < math.inf}
 
 
 def unmatched_names(scales: Mapping[str, float], tensors: Collection[str]) -> tuple[str, ...]:
-    """The table's names that are not among ``tensors``. Real caches hold a few, for TensorRT's own layers."""
+    """Return the table's names that are not among ``tensors``. Real caches hold a few, for TensorRT's own layers."""
     unmatched = tuple(name for name in scales if name not in tensors)
     if len(unmatched) == len(scales):
         raise ConfigError(
@@ -88,7 +88,7 @@ def _some(names: Sequence[str]) -> str:
 
 
 def _version_number(version: str) -> int:
-    """The number that TensorRT's ``NV_TENSORRT_VERSION`` gives a release. Its formula changed in 10.0."""
+    """Return the number that TensorRT's ``NV_TENSORRT_VERSION`` gives a release. Its formula changed in 10.0."""
     # A float is refused because 10.10 would read as 10.1.
     match = _VERSION.fullmatch(version.strip()) if isinstance(version, str) else None
     major, minor, patch = (int(part or 0) for part in match.groups()) if match else (0, 0, 0)

@@ -3,6 +3,8 @@
 TVM computes in float between Q and DQ, so its arithmetic is simulated. Q and DQ of weights are folded away.
 """
 
+from __future__ import annotations
+
 import io
 import re
 import shutil
@@ -11,7 +13,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import onnx
 
@@ -19,6 +22,11 @@ from fxquant.errors import EngineError
 from fxquant.runtime.loading import load_runtime
 from fxquant.runtime.profiles import Shape
 from fxquant.runtime.report import Layer
+
+if TYPE_CHECKING:
+    from tvm import relax
+    from tvm.ir import Type
+    from tvm.runtime import Executable
 
 REMEDY = "Check that TVM's ONNX importer supports the operator named above, or use another runtime."
 _WEIGHTED = re.compile(r"conv\dd|matmul|einsum|attention")
@@ -29,9 +37,9 @@ _PRECISIONS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float6
 class Compiled:
     """TVM's executable, with the kernels and TVM's types for the outputs."""
 
-    executable: Any
+    executable: Executable
     layers: tuple[Layer, ...]
-    output_types: tuple[Any, ...]
+    output_types: tuple[Type, ...]
 
     def link(self, library: Path, sources: Sequence[Path] = (), options: Sequence[str] = ()) -> None:
         """Write a shared library that holds the kernels, the weights and ``sources``."""
@@ -39,8 +47,8 @@ class Compiled:
         self.executable.export_library(str(library), addons=addons, options=[*options, "-Wl,--no-as-needed", "-lm"])
 
 
-def load_tvm() -> Any:
-    """The module, once it is known that a library can be linked."""
+def load_tvm() -> ModuleType:
+    """Import TVM, and check that there is a compiler to link its libraries."""
     tvm = load_runtime("tvm")
     if not any(map(shutil.which, ("g++", "gcc", "clang++", "clang", "c++", "cc"))):
         raise EngineError("TVM links its libraries with a C++ compiler, and none is on PATH. Install g++ or clang++.")
@@ -72,7 +80,7 @@ def compile_model(model: onnx.ModelProto, shapes: Mapping[str, Shape], cpu: str)
     return Compiled(tvm.compile(module, target), _layers(main), tuple(outputs))
 
 
-def _layers(main: Any) -> tuple[Layer, ...]:
+def _layers(main: relax.Function) -> tuple[Layer, ...]:
     layers = []
     for binding in (binding for block in main.body.blocks for binding in block.bindings):
         call = binding.value

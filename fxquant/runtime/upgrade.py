@@ -1,4 +1,4 @@
-"""From a float model and a table to a Q/DQ model, for the releases of TensorRT that take no table.
+"""Turns a float model and a table into a Q/DQ model, for the releases of TensorRT that take no table.
 
 A table may list every tensor, but each Q/DQ pair that TensorRT cannot fuse costs a kernel. So only three kinds of
 tensor are rounded: the operands of convolutions and matrix products, their weights, and the skip input of a
@@ -14,15 +14,19 @@ import numpy as np
 import onnx_ir as ir
 
 from fxquant.errors import ConfigError
-from fxquant.runtime import rounding_nodes as nodes
-from fxquant.runtime.fusions import PRODUCTS, Fusion, constant, find_fusions
-from fxquant.runtime.onnx_files import check_outputs, existing_model, model_files
-from fxquant.runtime.tables import read_table, unmatched_names, usable_scales, warn_unmatched
+from fxquant.fusion_rules import TENSORRT_TABLE
+from fxquant.kinds import PRODUCTS, Kind
+from fxquant.runtime.fusions import WeightedLayer
+from fxquant.runtime.onnx_files import check_outputs, existing_model, model_files, save_model
+from fxquant.runtime.operators import kind_of
+from fxquant.runtime.queries import label, may_be_float32, operand, weight_array
+from fxquant.runtime.table_pass import TablePass, channel_axis, load_float_model, quantized_weight
+from fxquant.runtime.tables import read_table, warn_unmatched
 from fxquant.utils.files import staged
 from fxquant.utils.logger import logger
 
-# What these write lies within the range of what they read.
-_KEEPING_RANGE = ("Identity", "Dropout", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "MaxPool", "Relu")
+# A result that the table leaves out takes its operand's range. That could be far too wide after these four kinds.
+_INHERITING_RANGE = TENSORRT_TABLE.keeps_range - {Kind.RELU6, Kind.SELECT, Kind.UPSAMPLE, Kind.RESIZE}
 _INLINE_BYTES = 1 << 30  # Well below protobuf's limit of 2 GiB.
 
 
@@ -55,65 +59,56 @@ def table_to_qdq(
 
 
 def write_upgraded(source: Path, table: Mapping[str, float], out: Path) -> Upgrade:
-    """`table_to_qdq` for a table that has been read."""
-    model = nodes.load_float_model(source)
-    unmatched = unmatched_names(table, {value.name or "" for value in nodes.activations(model)})
-    float_layers = _place(model, usable_scales(table))
-    nodes.tidy(model)
-    size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
+    """Do what `table_to_qdq` does, for a table that has been read."""
+    upgrade = UpgradePass(table)
+    model = upgrade(load_float_model(source)).model
     with staged(out.parent) as folder:
-        data = f"{out.name}.data" if size > _INLINE_BYTES else None
-        ir.save(model, folder / out.name, format="protobuf", external_data=data)
-    return Upgrade(out, float_layers, unmatched)
+        save_model(model, folder / out.name, _INLINE_BYTES)
+    return Upgrade(out, upgrade.float_layers, upgrade.unmatched)
 
 
-def _place(model: ir.Model, scales: Mapping[str, float]) -> dict[str, tuple[str, ...]]:
-    fusions = {fusion.node: fusion for graph in model.graphs() for fusion in find_fusions(graph, scales.keys())}
-    rounded: dict[ir.Value, float] = {}
-    float_layers = {}
-    products = [(graph, node) for graph in model.graphs() for node in graph if node.op_type in PRODUCTS]
-    for graph, node in products:
-        if node.domain:
-            continue
-        operands = [value for value in node.inputs[:2] if value is not None and constant(value) is None]
-        if not operands or any(value.dtype not in (None, ir.DataType.FLOAT) for value in operands):
-            continue
-        if missing := tuple(value.name or "" for value in operands if _scale(value, scales) is None):
-            float_layers[nodes.label(node)] = missing
-            continue
-        if (fusion := fusions.get(node)) is not None:
-            _round_weight(graph, fusion)
-            # A transformer's residual stream gains nothing from INT8, and loses much.
-            if node.op_type == "Conv":
-                operands += [value for value in fusion.inputs if value not in node.inputs]
-        rounded |= {value: scale for value in operands if (scale := _scale(value, scales)) is not None}
-    if not rounded:
-        lacking = [name for names in float_layers.values() for name in names]
+class UpgradePass(TablePass):
+    def place(self, model: ir.Model, layers: list[WeightedLayer]) -> dict[ir.Value, float]:
+        by_node = {layer.node: layer for layer in layers}
+        rounded: dict[ir.Value, float] = {}
+        for node in [node for graph in model.graphs() for node in graph if kind_of(node) in PRODUCTS]:
+            operands = [value for value in node.inputs[:2] if value is not None and weight_array(value) is None]
+            if not operands or not all(map(may_be_float32, operands)):
+                continue
+            if missing := tuple(value.name or "" for value in operands if self._scale(value) is None):
+                self.float_layers[label(node)] = missing
+                continue
+            if (layer := by_node.get(node)) is not None:
+                node.replace_input_with(layer.weight_index, self._rounded_weight(layer))
+                # The residual sums of a transformer are no faster in INT8, and lose much accuracy.
+                if kind_of(node) is Kind.CONV and layer.kernel.skip is not None:
+                    operands.append(layer.kernel.skip)
+            rounded |= {value: scale for value in operands if (scale := self._scale(value)) is not None}
+        if rounded:
+            return rounded
+        lacking = [name for names in self.float_layers.values() for name in names]
         raise ConfigError(
             f"No layer can run in INT8: the table has no range for the inputs {lacking[:8]}. Use the model's own table."
             if lacking
             else "The model has no float32 convolution or matrix product to quantize. Export it in float32."
         )
-    for value, scale in rounded.items():
-        nodes.round_activation(value, scale)
-    return float_layers
 
+    def _scale(self, value: ir.Value) -> float | None:
+        """Return the scale of a tensor, or of an earlier one that covers it.
 
-def _scale(value: ir.Value, scales: Mapping[str, float]) -> float | None:
-    """Tables leave out the tensors of layers that TensorRT removes, and MQBench's hold only the simulated ones."""
-    while value.name not in scales:
+        Tables leave out the results of layers that TensorRT removes, and MQBench's hold only the simulated tensors.
+        """
+        if value.name in self.scales:
+            return self.scales[value.name]
         node = value.producer()
-        if node is None or node.op_type not in _KEEPING_RANGE or node.inputs[0] is None:
-            return None
-        value = node.inputs[0]
-    return scales[value.name or ""]
+        return self._scale(operand(node)) if node is not None and kind_of(node) in _INHERITING_RANGE else None
 
-
-def _round_weight(graph: ir.Graph, fusion: Fusion) -> None:
-    # ONNX Runtime fails on per-row scales of a left operand.
-    axis = nodes.channel_axis(fusion) if fusion.weight_index == 1 else None
-    codes, scale = nodes.weight_grid(fusion, axis)
-    # Float weights with a Q are the one form that every release of TensorRT takes.
-    weight = nodes.add_initializer(graph, f"{fusion.node.outputs[0].name}/weight", np.asarray(codes * scale[0]))
-    rounded = nodes.add_qdq(graph, weight, scale.reshape(() if axis is None else -1), axis=axis or 0)
-    fusion.node.replace_input_with(fusion.weight_index, rounded)
+    def _rounded_weight(self, layer: WeightedLayer) -> ir.Value:
+        node, name = layer.node, f"{layer.node.outputs[0].name}/weight"
+        # ONNX Runtime fails on per-row scales of a left operand.
+        axis = channel_axis(layer) if layer.weight_index == 1 else None
+        codes, scale = quantized_weight(layer, axis)
+        # Float weights with a Q are the one form that every release of TensorRT takes.
+        weight = self.constant(node, name, np.asarray(codes * scale[0]))
+        grid = self.grid(node, name, scale.reshape(() if axis is None else -1))
+        return self.editor.add_qdq(node, f"{name}/", weight, grid, axis=axis or 0)

@@ -216,6 +216,6 @@ def test_bad_requests_leave_earlier_files_whole(change, options, message, tmp_pa
 
 
 def test_weights_beyond_protobufs_limit_go_into_a_second_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("fxquant.deploy.edit._PROTOBUF_LIMIT", 1000)
+    monkeypatch.setattr("fxquant.runtime.onnx_files._INLINE_BYTES", 1000)
     result = assert_deploys(calibrated(lively(Residual())), tmp_path, images())
     assert all(each.with_name(each.name + ".data").stat().st_size for each in (result.onnx, result.deploy_model))

@@ -121,7 +121,7 @@ const char *${prefix}_last_error(void) { return last_error.c_str(); }
 
 
 def glue_source(prefix: str, inputs: Sequence[CTensor], outputs: Sequence[CTensor]) -> str:
-    """The C++ text that defines the functions of ``<prefix>.h``."""
+    """Return the C++ text that defines the functions of ``<prefix>.h``."""
     return _GLUE.substitute(
         prefix=prefix,
         inputs=", ".join(map(_spec, inputs)),

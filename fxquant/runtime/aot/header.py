@@ -66,12 +66,12 @@ class CTensor:
 
 
 def identifier(prefix: str, name: str) -> str:
-    """A C name. With the prefix it is no keyword, no system macro and no function or library of the system."""
+    """Return a C name. The prefix keeps it apart from keywords and from the system's macros and functions."""
     return "_".join([prefix, *re.findall("[a-z0-9]+", name.lower())])[:64].rstrip("_")
 
 
 def c_tensors(prefix: str, tensors: Mapping[str, tuple[np.dtype, Shape]]) -> dict[str, CTensor]:
-    """The tensors by their ONNX names, each with a field of its own."""
+    """Return the tensors by their ONNX names, each with a field of its own."""
     result: dict[str, CTensor] = {}
     for name, (dtype, shape) in tensors.items():
         if dtype.name not in _C_TYPES:
@@ -86,7 +86,7 @@ def c_tensors(prefix: str, tensors: Mapping[str, tuple[np.dtype, Shape]]) -> dic
 
 
 def header_source(prefix: str, inputs: Sequence[CTensor], outputs: Sequence[CTensor]) -> str:
-    """The text of ``<prefix>.h``, which is C99 and C++."""
+    """Return the text of ``<prefix>.h``, which is both C99 and C++."""
     sizes = [
         f"#define {prefix.upper()}_{tensor.field.upper()}_{what} {value}"
         for tensor in (*inputs, *outputs)
@@ -102,7 +102,7 @@ def header_source(prefix: str, inputs: Sequence[CTensor], outputs: Sequence[CTen
 
 
 def braced(tensor: CTensor) -> str:
-    """The shape as an initializer. C has no empty one, so a scalar gets {1}."""
+    """Return the shape as a C initializer. C has no empty one, so a scalar gets {1}."""
     return "{" + ", ".join(map(str, tensor.shape or (1,))) + "}"
 
 

@@ -8,7 +8,8 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,10 +17,13 @@ from fxquant.errors import ConfigError, EngineError, FxquantError, unknown
 from fxquant.runtime.aot.glue import glue_source
 from fxquant.runtime.aot.header import CTensor, c_tensors, header_source, identifier
 from fxquant.runtime.onnx_files import Signature, input_signatures, load_model
-from fxquant.runtime.profiles import Shape
+from fxquant.runtime.profiles import Shape, check_shape
 from fxquant.runtime.report import Layer
 from fxquant.runtime.tvm_compile import REMEDY, Compiled, compile_model, load_tvm
 from fxquant.utils.files import staged
+
+if TYPE_CHECKING:
+    from tvm.ir import Type
 
 
 @dataclass(frozen=True)
@@ -97,18 +101,12 @@ def _static_inputs(
         shape = shapes.get(name, own)
         if not isinstance(shape, Sequence) or not all(isinstance(n, numbers.Integral) and int(n) > 0 for n in shape):
             raise ConfigError(f"Input {name!r} has the shape {shape!r}. Give positive sizes, like (1, 3, 224, 224).")
-        if own is not None and (
-            len(own) != len(shape) or any(d not in (-1, n) for d, n in zip(own, shape, strict=True))
-        ):
-            raise ConfigError(
-                f"shapes gives input {name!r} the shape {shape}, but the model declares {own} (-1 is dynamic). "
-                "Keep the fixed sizes, or export with dynamic_axes."
-            )
+        check_shape(name, shape, own)
         inputs[name] = dtype, tuple(map(int, shape))
     return inputs
 
 
-def _static_output(tvm: Any, name: str, kind: Any) -> tuple[np.dtype, Shape]:
+def _static_output(tvm: ModuleType, name: str, kind: "Type") -> tuple[np.dtype, Shape]:
     sizes = getattr(getattr(kind, "shape", None), "values", None)
     if sizes is None or not all(isinstance(size, tvm.tirx.IntImm) for size in sizes):
         raise ConfigError(f"Output {name!r} is no tensor of a fixed size. Export it padded to one, or leave it out.")
@@ -116,7 +114,7 @@ def _static_output(tvm: Any, name: str, kind: Any) -> tuple[np.dtype, Shape]:
 
 
 def _write(
-    tvm: Any, compiled: Compiled, folder: Path, prefix: str, inputs: list[CTensor], outputs: list[CTensor]
+    tvm: ModuleType, compiled: Compiled, folder: Path, prefix: str, inputs: list[CTensor], outputs: list[CTensor]
 ) -> None:
     import tvm_ffi.libinfo as ffi
 
@@ -134,5 +132,5 @@ def _write(
             shutil.copy(file, folder)
     # TVM's licence asks that these go with its libraries.
     for notice in ("LICENSE", "NOTICE"):
-        if (file := Path(tvm.__file__).with_name(notice)).is_file():
+        if (file := Path(str(tvm.__file__)).with_name(notice)).is_file():
             shutil.copyfile(file, folder / f"{notice}.tvm")

@@ -9,14 +9,15 @@ import numpy as np
 import onnx
 
 from fxquant.errors import ConfigError, EngineError, FxquantError, unknown
-from fxquant.runtime.onnx_files import input_signatures, load_model
+from fxquant.runtime.onnx_files import ModelSource, input_signatures, load_model
+from fxquant.runtime.profiles import fits
 from fxquant.runtime.report import Layer
 
 
 class Runner(ABC):
     """An ONNX model that is loaded on a runtime."""
 
-    def __init__(self, model: str | os.PathLike[str] | onnx.ModelProto, threads: int | None) -> None:
+    def __init__(self, model: ModelSource, threads: int | None) -> None:
         if threads is not None and (type(threads) is not int or threads < 1):
             raise ConfigError(f"threads is {threads!r}. Give a positive integer, or None for the runtime's choice.")
         self._source: str | bytes
@@ -31,7 +32,7 @@ class Runner(ABC):
         self.output_names: list[str] = [value.name for value in graph.output]
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """The outputs by name. Dynamic axes may change from call to call, and later calls leave the result alone."""
+        """Return the outputs by name. Dynamic axes may change between calls, and later calls leave the result alone."""
         if not isinstance(inputs, Mapping):
             raise ConfigError(f"run takes a dict of arrays for {self.input_names}, not {type(inputs).__name__}.")
         for name in inputs:
@@ -45,14 +46,15 @@ class Runner(ABC):
 
     @abstractmethod
     def layers(self) -> tuple[Layer, ...]:
-        """The kernels that the runtime chose, with their precisions."""
+        """Return the kernels that the runtime chose, with their precisions."""
 
     @abstractmethod
     def _run(self, feed: dict[str, np.ndarray]) -> Sequence[np.ndarray]:
-        """The outputs, in the order of ``output_names``."""
+        """Return the outputs, in the order of ``output_names``."""
 
     @contextmanager
     def _explained(self, action: str, remedy: str) -> Iterator[None]:
+        """Turn the runtime's exceptions into an `EngineError` that names the action and the remedy."""
         try:
             yield
         except FxquantError:
@@ -67,9 +69,7 @@ class Runner(ABC):
             raise ConfigError(f"Input {name!r} is a {type(array).__name__}. Give a numpy array of {dtype}.")
         if array.dtype != dtype:
             raise ConfigError(f"Input {name!r} is {array.dtype}, but the model takes {dtype}. Use .astype('{dtype}').")
-        if shape is not None and (
-            len(shape) != array.ndim or any(size not in (-1, n) for size, n in zip(shape, array.shape, strict=True))
-        ):
+        if not fits(array.shape, shape):
             raise ConfigError(
                 f"Input {name!r} has shape {array.shape}, but the model takes {shape} (-1 is dynamic). "
                 "Reshape it, or export with dynamic_axes."

@@ -1,13 +1,10 @@
 """The table of runners. A new runtime is a subclass of `Runner` and a line here."""
 
 import inspect
-import os
 from collections.abc import Callable
-from typing import Any
-
-import onnx
 
 from fxquant.errors import unknown
+from fxquant.runtime.onnx_files import ModelSource
 from fxquant.runtime.runners.base import Runner
 from fxquant.runtime.runners.on_onnxruntime import OnnxRuntimeRunner
 from fxquant.runtime.runners.on_openvino import OpenVinoRunner
@@ -22,9 +19,7 @@ _RUNNERS: dict[str, Callable[..., Runner]] = {
 }
 
 
-def create_runner(
-    model: str | os.PathLike[str] | onnx.ModelProto, runtime: str = "onnxruntime", **options: Any
-) -> Runner:
+def create_runner(model: ModelSource, runtime: str = "onnxruntime", **options: object) -> Runner:
     """Load an ONNX file or model on "onnxruntime", "openvino", "tvm" or "tensorrt". The last also opens an engine.
 
     The CPU runtimes take the option ``threads``. ONNX Runtime also takes ``optimize=False``, which runs each node as

@@ -1,30 +1,33 @@
 """The ONNX Runtime runner, set up to compute what the file says on every CPU."""
 
 import functools
-import os
 import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
 from fxquant.errors import EngineError
 from fxquant.runtime.loading import load_runtime
-from fxquant.runtime.onnx_files import load_model, to_ir
+from fxquant.runtime.onnx_files import ModelSource, open_model
 from fxquant.runtime.report import Layer
 from fxquant.runtime.runners.base import Runner
 from fxquant.runtime.runners.saturation import has_saturating_pairs, saturates
-from fxquant.runtime.runners.unshare import unshare_weights
-from fxquant.runtime.runners.unsigned import with_unsigned_products
+from fxquant.runtime.runners.unshare import UnshareWeightsPass
+from fxquant.runtime.runners.unsigned import UnsignedProductsPass
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
 
 _SETTINGS = {
     # Without VNNI, x86 sums pairs of uint8 * int8 products in 16 bits, which saturate. This takes uint8 weights
     # instead. It more than doubles a convolution's time, on CPUs that have no need of it too.
     "session.x64quantprecision": "1",
-    "session.disable_double_qdq_remover": "1",  # It puts a third grid in the place of two.
+    "session.disable_double_qdq_remover": "1",  # It replaces two Q/DQ pairs in a row by a third grid.
     # By default, a product with only its weight quantized gets its activations rounded to 8 bits too.
     "session.qdq_matmulnbits_accuracy_level": "1",
 }
@@ -33,7 +36,7 @@ _DISABLED_PASSES = ["WeightBiasQuantization"]
 _REMEDY = "Export it for the ONNXRuntime backend, with an opset that this release knows."
 _WEIGHTED = re.compile(r"Conv|Gemm|MatMul|Attention")
 _INTEGER = re.compile(r"^(QLinear|QGemm|QAttention|DynamicQuantizeMatMul)|Integer")
-_ENDS = ("QuantizeLinear", "DequantizeLinear")
+_QDQ = ("QuantizeLinear", "DequantizeLinear")
 _PRECISIONS: dict[int, str] = {
     onnx.TensorProto.INT8: "int8",
     onnx.TensorProto.UINT8: "int8",
@@ -47,34 +50,31 @@ _PRECISIONS: dict[int, str] = {
 class OnnxRuntimeRunner(Runner):
     """Runs on ONNX Runtime's CPU provider."""
 
-    def __init__(
-        self, model: str | os.PathLike[str] | onnx.ModelProto, *, threads: int | None = None, optimize: bool = True
-    ) -> None:
+    def __init__(self, model: ModelSource, *, threads: int | None = None, optimize: bool = True) -> None:
         super().__init__(model, threads)
         self._ort = load_runtime("onnxruntime")
         self._threads, self._optimize = threads, optimize
         self._settings = dict(_SETTINGS)
-        folder = Path()
         if not isinstance(model, onnx.ModelProto):
-            folder = Path(model).absolute().parent
-            self._settings["session.model_external_initializers_file_folder_path"] = str(folder)
-            model = load_model(model, external_weights=False)
-        # Its passes take every zero point for an integer.
-        self._optimize &= all(each.data_type != onnx.TensorProto.FLOAT8E4M3FN for each in model.graph.initializer)
-        if unsigned := with_unsigned_products(model, folder):
-            model, self._source = unsigned, unsigned.SerializeToString()
-        if self._optimize and not (_saturates() and has_saturating_pairs(to_ir(model, folder))):
+            self._settings["session.model_external_initializers_file_folder_path"] = str(Path(model).absolute().parent)
+        edited = open_model(model)
+        # ONNX Runtime's optimizer takes every zero point for an integer, which those of FP8 and FP4 are not.
+        types = {value.dtype for value in edited.graph.initializers.values() if value.dtype}
+        self._optimize &= not any(each.is_floating_point() and each.bitwidth <= 8 for each in types)
+        if UnsignedProductsPass()(edited).modified:
+            self._source = ir.to_proto(edited).SerializeToString()
+        if self._optimize and not (_saturates() and has_saturating_pairs(edited)):
             del self._settings["session.x64quantprecision"]
         try:
             self._session = self._open()
         except EngineError:
             # Only on failure, so that other CPUs and models pay for no copy.
             with self._explained("load", _REMEDY):
-                self._source = unshare_weights(model).SerializeToString()
+                self._source = ir.to_proto(UnshareWeightsPass()(edited).model).SerializeToString()
             self._session = self._open()
 
     def layers(self) -> tuple[Layer, ...]:
-        """The nodes of the optimized graph. ONNX Runtime only writes that to a file, so the model is loaded again."""
+        """Return the nodes of the optimized graph. Only a new session can write that, so the model is loaded again."""
         with tempfile.TemporaryDirectory(prefix="fxquant-") as folder:
             path = Path(folder) / "optimized.onnx"
             self._open(path)
@@ -85,8 +85,8 @@ class OnnxRuntimeRunner(Runner):
         for node in graph.node:
             read = types.get(node.input[0], 0) if node.input else 0
             # Tensors that the optimizer made have no recorded type. Theirs follows from the node that writes them.
-            if node.op_type in _ENDS:
-                written = types.get(node.input[2 if node.op_type == _ENDS[0] and len(node.input) > 2 else 1], 0)
+            if node.op_type in _QDQ:
+                written = types.get(node.input[2 if node.op_type == _QDQ[0] and len(node.input) > 2 else 1], 0)
             else:
                 written = read
             for name in node.output:
@@ -100,7 +100,7 @@ class OnnxRuntimeRunner(Runner):
     def _run(self, feed: dict[str, np.ndarray]) -> Sequence[np.ndarray]:
         return self._session.run(self.output_names, feed)
 
-    def _open(self, dump: Path | None = None) -> Any:
+    def _open(self, dump: Path | None = None) -> "InferenceSession":
         options = self._ort.SessionOptions()
         # Errors come back as exceptions, and the warnings are about passes that the user did not ask for.
         options.log_severity_level = 4

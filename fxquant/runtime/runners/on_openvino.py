@@ -1,14 +1,12 @@
 """The OpenVINO runner."""
 
 import functools
-import os
 from collections.abc import Sequence
 
 import numpy as np
-import onnx
-import onnx_ir as ir
 
 from fxquant.runtime.loading import load_runtime
+from fxquant.runtime.onnx_files import ModelSource, open_model
 from fxquant.runtime.report import Layer
 from fxquant.runtime.runners.base import Runner
 from fxquant.runtime.runners.saturation import has_wide_products, saturates
@@ -26,9 +24,7 @@ class OpenVinoRunner(Runner):
     in float, which is right but slower; ``exact=False`` keeps the integer kernels.
     """
 
-    def __init__(
-        self, model: str | os.PathLike[str] | onnx.ModelProto, *, threads: int | None = None, exact: bool = True
-    ) -> None:
+    def __init__(self, model: ModelSource, *, threads: int | None = None, exact: bool = True) -> None:
         super().__init__(model, threads)
         core = load_runtime("openvino").Core()
         # Left to itself, OpenVINO picks bf16 or f16 for float layers where it can, and may round their inputs to INT8.
@@ -37,18 +33,14 @@ class OpenVinoRunner(Runner):
             settings["INFERENCE_NUM_THREADS"] = threads
         with self._explained("load", "Export it for the OPENVINO backend, with an opset that this release knows."):
             graph = core.read_model(self._source)
-            if (
-                exact
-                and _saturates()
-                and has_wide_products(model if isinstance(model, onnx.ModelProto) else ir.load(model))
-            ):
+            if exact and _saturates() and has_wide_products(open_model(model)):
                 logger.warning("Running in float: without VNNI, OpenVINO's products of two 8-bit operands saturate.")
                 settings["LP_TRANSFORMS_MODE"] = "NO"
             self._compiled = core.compile_model(graph, "CPU", settings)
         self._request = self._compiled.create_infer_request()
 
     def layers(self) -> tuple[Layer, ...]:
-        """The nodes of the compiled model."""
+        """Return the nodes of the compiled model."""
         layers = []
         for node in self._compiled.get_runtime_model().get_ordered_ops():
             info = node.get_rt_info()

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -16,14 +17,15 @@ from fxquant.runtime.cache import Build, cached, model_digest
 from fxquant.runtime.engine import build_engine, library_names
 from fxquant.runtime.engine_layers import layers_from_records
 from fxquant.runtime.loading import first_runtime, load_runtime
+from fxquant.runtime.onnx_files import ModelSource
 from fxquant.runtime.profiles import Shapes, parse_profiles
 from fxquant.runtime.report import Layer
 from fxquant.runtime.runners.base import Runner
 from fxquant.runtime.tables import read_table
 
 
-def cached_engine(model: str | os.PathLike[str] | onnx.ModelProto, trt: Any, gpu: object, **options: Any) -> Build:
-    """The engine that `build_engine` gives with ``options``. ``gpu`` tells the devices apart."""
+def cached_engine(model: ModelSource, trt: ModuleType, gpu: object, **options: Any) -> Build:
+    """Return the engine that `build_engine` gives with ``options``. ``gpu`` is the device's part of the cache key."""
 
     def build() -> Build:
         with tempfile.TemporaryDirectory(prefix="fxquant-") as folder:
@@ -43,7 +45,7 @@ class TensorRtRunner(Runner):
 
     def __init__(
         self,
-        model: str | os.PathLike[str] | onnx.ModelProto,
+        model: ModelSource,
         *,
         table: str | os.PathLike[str] | None = None,
         shapes: Shapes | None = None,
@@ -75,7 +77,7 @@ class TensorRtRunner(Runner):
             self._open(built.binary, dla_core)
 
     def layers(self) -> tuple[Layer, ...]:
-        """The engine's kernels. An engine file lists them only if it was built with detailed profiling."""
+        """Return the engine's kernels. An engine file lists them only if it was built with detailed profiling."""
         if self._layers:
             return self._layers
         with self._on_gpu():

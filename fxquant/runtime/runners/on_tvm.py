@@ -1,33 +1,35 @@
 """The TVM runner: compiled for this CPU, and cached."""
 
-import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx
 
 from fxquant.errors import EngineError
 from fxquant.runtime.cache import Build, cached, model_digest
-from fxquant.runtime.onnx_files import load_model
+from fxquant.runtime.onnx_files import ModelSource, load_model
 from fxquant.runtime.profiles import Shape
 from fxquant.runtime.report import Layer
 from fxquant.runtime.runners.base import Runner
 from fxquant.runtime.tvm_compile import REMEDY, compile_model, load_tvm
 from fxquant.utils.logger import logger
 
+if TYPE_CHECKING:
+    from tvm.relax import VirtualMachine
+
 _LOADED_SHAPES = 8  # Each holds its own copy of the weights.
 
 
 class TvmRunner(Runner):
-    """Dynamic axes are symbolic. A model that TVM cannot compile that way is compiled for each shape it meets.
+    """Runs with symbolic dynamic axes. A model that TVM cannot compile so is compiled for each shape it meets.
 
     TVM's untuned kernels run on one thread, which is within any limit that ``threads`` sets.
     """
 
-    def __init__(self, model: str | os.PathLike[str] | onnx.ModelProto, *, threads: int | None = None) -> None:
+    def __init__(self, model: ModelSource, *, threads: int | None = None) -> None:
         super().__init__(model, threads)
         self._tvm = load_tvm()
         self._digest = model_digest(model)
@@ -35,7 +37,7 @@ class TvmRunner(Runner):
         self._model: onnx.ModelProto | None = (
             onnx.ModelProto.FromString(self._source) if isinstance(self._source, bytes) else load_model(self._source)
         )
-        self._by_shape: dict[tuple[Shape, ...], Any] = {}
+        self._by_shape: dict[tuple[Shape, ...], VirtualMachine] = {}
         self._layers: tuple[Layer, ...] | None = None
         self._machine = None
         try:
@@ -47,7 +49,7 @@ class TvmRunner(Runner):
             logger.info("TVM compiles %s for each shape, as it cannot keep the axes symbolic: %s", self._label, error)
 
     def layers(self) -> tuple[Layer, ...]:
-        """The fused kernels. For a model that is compiled for each shape, those that were loaded last."""
+        """Return the fused kernels. If the model is compiled for each shape, they are those that were loaded last."""
         if self._layers is None:
             raise EngineError(f"TVM compiles {self._label} for each shape, and has met none yet. Call run first.")
         return self._layers
@@ -59,14 +61,14 @@ class TvmRunner(Runner):
         # The result of a Shape node is a tuple.
         return [each.numpy() if hasattr(each, "numpy") else np.array(each, np.int64) for each in outputs]
 
-    def _for_shapes(self, shapes: dict[str, Shape]) -> Any:
+    def _for_shapes(self, shapes: dict[str, Shape]) -> "VirtualMachine":
         key = tuple(shapes.values())
         machine = self._by_shape[key] = self._by_shape.pop(key, None) or self._load(shapes)
         if len(self._by_shape) > _LOADED_SHAPES:
             del self._by_shape[next(iter(self._by_shape))]
         return machine
 
-    def _load(self, shapes: dict[str, Shape]) -> Any:
+    def _load(self, shapes: dict[str, Shape]) -> "VirtualMachine":
         tvm, host = self._tvm, self._tvm.target.codegen
         action = f"run the shapes {shapes} through" if shapes else "load"
         cpu = str(host.llvm_get_system_cpu())

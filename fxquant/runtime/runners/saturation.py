@@ -1,4 +1,4 @@
-"""Without VNNI, x86 adds pairs of uint8 * int8 products in 16 bits. Whether a CPU does, and whether a model minds."""
+"""Tells whether integer products saturate: without VNNI, x86 adds pairs of uint8 * int8 products in 16 bits."""
 
 import re
 from collections.abc import Callable
@@ -9,18 +9,19 @@ import onnx
 import onnx.parser
 import onnx_ir as ir
 
-from fxquant.runtime.fusions import PRODUCTS, constant
+from fxquant.kinds import PRODUCTS, Kind
+from fxquant.runtime.operators import RESHAPING, kind_of
+from fxquant.runtime.queries import producer, weight_array
 
 _FUSED = re.compile("QLinear(Conv|MatMul)|QGemm|QAttention|Integer|DynamicQuantize")
 _WEIGHT_INPUT = {"QLinearConv": 3, "QLinearMatMul": 3, "QGemm": 3, "MatMulInteger": 1, "MatMulIntegerToFloat": 1}
-_REARRANGING = ("Transpose", "Reshape", "Squeeze", "Unsqueeze", "Identity")
 
 
 def saturates(run: Callable[[onnx.ModelProto, dict[str, np.ndarray]], np.ndarray]) -> bool:
-    """Whether ``run(model, feed)`` gets a convolution of the largest codes wrong."""
+    """Return whether ``run(model, feed)`` gets a convolution of the largest codes wrong on this CPU."""
     model = onnx.parser.parse_model("""
         <ir_version: 8, opset_import: ["" : 13]>
-        probe (float[1, 32, 4, 4] x) => (float[1, 32, 4, 4] y)
+        trial (float[1, 32, 4, 4] x) => (float[1, 32, 4, 4] y)
         <float one = {1}, float step = {8160}, uint8 zero = {0}> {
             codes = QuantizeLinear(x, one, zero)
             rounded = DequantizeLinear(codes, one, zero)
@@ -33,11 +34,11 @@ def saturates(run: Callable[[onnx.ModelProto, dict[str, np.ndarray]], np.ndarray
     return not np.allclose(run(model, {"x": np.full((1, 32, 4, 4), 255, np.float32)}), 32 * 127 * 255, rtol=1e-3)
 
 
-def has_wide_products(model: onnx.ModelProto | ir.Model) -> bool:
+def has_wide_products(model: ir.Model) -> bool:
     """Return whether the second operand of some product has codes beyond -64..64."""
-    for node in (ir.from_proto(model) if isinstance(model, onnx.ModelProto) else model).graph.all_nodes():
-        operand = _dequantized(node.inputs[1]) if node.op_type in PRODUCTS else None
-        if _FUSED.search(node.op_type) or (operand is not None and not _is_narrow(operand.codes)):
+    for node in model.graph.all_nodes():
+        operand = _dequantized(node.inputs[1]) if kind_of(node) in PRODUCTS else None
+        if _FUSED.search(node.op_type) or (operand is not None and not _fits_7_bits(operand.codes)):
             return True
     return False
 
@@ -55,19 +56,19 @@ class _Operand(NamedTuple):
     reshaped: bool = False  # Whether the product reads them in another layout than that of ``codes``.
 
 
-def _is_narrow(codes: np.ndarray | None) -> bool:
+def _fits_7_bits(codes: np.ndarray | None) -> bool:
     return codes is not None and bool(codes.min(initial=0) >= -64 and codes.max(initial=0) <= 64)
 
 
 def _may_saturate(node: ir.Node) -> bool:
     operand: _Operand | None
     if node.op_type in _WEIGHT_INPUT and (weight := node.inputs[_WEIGHT_INPUT[node.op_type]]) is not None:
-        operand = _Operand(constant(weight), weight.dtype == ir.DataType.UINT8)
-    elif node.op_type in ("Conv", "Gemm", "MatMul"):
+        operand = _Operand(weight_array(weight), weight.dtype == ir.DataType.UINT8)
+    elif kind_of(node) in PRODUCTS - {Kind.DECONV}:
         operand = _dequantized(node.inputs[1])
     else:
         return bool(_FUSED.search(node.op_type))
-    if operand is None or operand.unsigned or _is_narrow(codes := operand.codes):
+    if operand is None or operand.unsigned or _fits_7_bits(codes := operand.codes):
         return False
     if codes is None or operand.reshaped:
         return True
@@ -83,8 +84,8 @@ def _may_saturate(node: ir.Node) -> bool:
 
 def _dequantized(value: ir.Value | None) -> _Operand | None:
     """Return the integers that ``value`` is made of, or None if it is not quantized."""
-    node = value.producer() if value is not None else None
-    if node is not None and node.op_type in _REARRANGING:
+    node = producer(value)
+    if node is not None and kind_of(node) in RESHAPING:
         operand = _dequantized(node.inputs[0])
         if operand is None or operand.codes is None or node.op_type == "Identity":
             return operand
@@ -100,7 +101,7 @@ def _dequantized(value: ir.Value | None) -> _Operand | None:
 
 def _codes(node: ir.Node) -> np.ndarray | None:
     """Return the integers that a node reads or rounds to, if they are constant."""
-    stored, first, second = ([constant(each) for each in node.inputs] + [None])[:3]
+    stored, first, second = ([weight_array(each) for each in node.inputs] + [None])[:3]
     if stored is None or first is None or node.op_type == "DequantizeLinear":
         return stored if stored is not None and stored.dtype.kind in "iu" else None
     if node.op_type == "FakeQuantize":

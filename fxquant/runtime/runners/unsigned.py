@@ -1,45 +1,41 @@
-"""Storing the activations that a MatMul multiplies as uint8, with the zero point moved by 128: the same values.
+"""Stores the second operand of a MatMul of two activations as uint8.
+
+    DQ(Q(x, s, z), s, z) = DQ(Q(x, s, z + 128), s, z + 128)      for z in int8, and z + 128 in uint8
 
 On x86 without VNNI, ONNX Runtime's uint8 * int8 products saturate. Its own remedy covers only constant operands.
 """
 
-from pathlib import Path
+from collections.abc import Iterable
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
-from fxquant.runtime.onnx_files import to_ir
+from fxquant.runtime.editor import Declined, NodePass
+from fxquant.runtime.operators import RESHAPING
+from fxquant.runtime.queries import operand, producer
 
-_REARRANGING = ("Transpose", "Reshape", "Squeeze", "Unsqueeze")
 
+class UnsignedProductsPass(NodePass):
+    """Moves the zero point of each int8 activation that a MatMul takes second. No dequantized value changes."""
 
-def with_unsigned_products(proto: onnx.ModelProto, folder: Path) -> onnx.ModelProto | None:
-    """An equal model in which no MatMul has an int8 activation as its second operand; None if that is so already."""
-    model, changed = to_ir(proto, folder), 0
-    for node in list(model.graph):
-        dequantize = node.inputs[1].producer() if node.op_type == "MatMul" and node.inputs[1] else None
-        while dequantize and dequantize.op_type in _REARRANGING and dequantize.inputs[0]:
-            dequantize = dequantize.inputs[0].producer()
-        codes = dequantize.inputs[0] if dequantize and dequantize.op_type == "DequantizeLinear" else None
-        quantize = codes and codes.producer()
-        if not codes or not quantize or quantize.op_type != "QuantizeLinear" or len(quantize.inputs) < 3:
-            continue
-        source, _, zero_point = quantize.inputs
-        if not source or source.const_value is not None or not zero_point or zero_point.const_value is None:
-            continue
+    def select(self, graph: ir.Graph) -> Iterable[ir.Node]:
+        sources = (producer(node.inputs[1], RESHAPING) for node in graph if node.op_type == "MatMul")
+        pairs = (producer(node.inputs[0]) for node in sources if node and node.op_type == "DequantizeLinear")
+        return dict.fromkeys(node for node in pairs if node and node.op_type == "QuantizeLinear")
+
+    def rewrite(self, node: ir.Node) -> None:
+        codes, zero_point = node.outputs[0], node.inputs[2] if len(node.inputs) > 2 else None
+        if operand(node).const_value is not None:
+            raise Declined("it rounds a weight")
+        if zero_point is None or zero_point.const_value is None or zero_point.dtype != ir.DataType.INT8:
+            raise Declined("its zero point is not an int8 constant")
         readers = codes.consumers()
-        plain = not codes.is_graph_output() and all(each.op_type == "DequantizeLinear" for each in readers)
-        if (
-            plain
-            and zero_point.dtype == ir.DataType.INT8
-            and all(tuple(each.inputs[2:]) == (zero_point,) for each in readers)
+        if codes.is_graph_output() or any(
+            each.op_type != "DequantizeLinear" or tuple(each.inputs[2:]) != (zero_point,) for each in readers
         ):
-            changed += 1
-            moved = np.asarray(zero_point.const_value.numpy().astype(np.int16) + 128, np.uint8)
-            unsigned = ir.val(f"{zero_point.name}/unsigned_{changed}", const_value=ir.tensor(moved))
-            model.graph.register_initializer(unsigned)
-            for each in (quantize, *readers):
-                each.replace_input_with(2, unsigned)
-            codes.type = None
-    return ir.to_proto(model) if changed else None
+            raise Declined("its codes are read by more than its own DQ nodes")
+        moved = (zero_point.const_value.numpy().astype(np.int16) + 128).astype(np.uint8)
+        unsigned = self.editor.constant(f"{zero_point.name}/unsigned", moved)
+        for each in (node, *readers):
+            each.replace_input_with(2, unsigned)
+        codes.type = None

@@ -1,10 +1,10 @@
-"""The formats that a backend can ask for, by name."""
+"""What a writer is given, and the table of writers that a backend can ask for by name."""
 
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from fxquant.deploy.axes import Size
 from fxquant.deploy.markers import MarkedModel
@@ -12,7 +12,7 @@ from fxquant.deploy.markers import MarkedModel
 
 @dataclass
 class Job:
-    """What a writer is given. It writes into ``folder``, and adds to ``commands`` and ``notes`` what users need."""
+    """One export. A writer puts its files into ``folder``, and what users must know into ``commands`` and ``notes``."""
 
     marked: MarkedModel
     folder: Path
@@ -21,15 +21,16 @@ class Job:
     fp16: bool = False
     commands: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    sizes: tuple[Size, ...] = ()  # The dynamic ones.
+    sizes: tuple[Size, ...] = ()  # The dynamic sizes of the inputs.
 
     def path(self, suffix: str) -> Path:
+        """Return the path of the file ``<name><suffix>``."""
         return self.folder / f"{self.name}{suffix}"
 
     def write_text(self, suffix: str, text: str) -> None:
         self.path(suffix).write_text(text, encoding="utf-8", newline="\n")
 
-    def write_json(self, suffix: str, value: Any) -> None:
+    def write_json(self, suffix: str, value: object) -> None:
         self.write_text(suffix, json.dumps(value, indent=4))
 
 
@@ -38,7 +39,7 @@ WRITERS: dict[str, Callable[[Job], None]] = {}
 
 
 def register_writer(name: str) -> Callable[[_Writer], _Writer]:
-    """Decorator: let a backend list this function of a ``Job`` in its ``writers``."""
+    """Return a decorator that lets a backend list a function of a ``Job`` among its ``writers``, as ``name``."""
 
     def register(writer: _Writer) -> _Writer:
         WRITERS[name] = writer

@@ -1,6 +1,6 @@
-"""QLinear operators, as ONNX Runtime itself makes them of the Q/DQ graph."""
+"""The model with QLinear operators, which ONNX Runtime itself makes from the Q/DQ graph."""
 
-from fxquant.deploy.writers import Job, register_writer
+from fxquant.deploy.writers.job import Job, register_writer
 from fxquant.runtime.runners.on_onnxruntime import save_fused
 
 
