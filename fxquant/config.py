@@ -1,4 +1,4 @@
-"""The user's settings: MQBench's nested dict, checked and turned into frozen values."""
+"""Checks the user's settings, which come as MQBench's nested dict, and turns them into frozen values."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
@@ -8,9 +8,9 @@ from typing import Any
 from fxquant.errors import ConfigError, unknown
 from fxquant.scheme import QuantizeScheme
 
-_SCHEME_KEYS = [each.name for each in dataclasses.fields(QuantizeScheme)]
+SCHEME_KEYS = [each.name for each in dataclasses.fields(QuantizeScheme)]
 _ROLE_KEYS = ("observer", "fakequantize", "qscheme", "fakeq_params", "observer_extra_args")
-QCONFIG_KEYS = [*(f"{role}_{key}" for role in "wa" for key in _ROLE_KEYS), "weight_only"]
+_QCONFIG_KEYS = [*(f"{role}_{key}" for role in "wa" for key in _ROLE_KEYS), "weight_only"]
 _QUANTIZER_FLAGS = ("academic_mode", "exclude_attention")
 _QUANTIZER_KEYS = [
     *("exclude_module_name", "exclude_module_type", "exclude_function_type", "exclude_node_name"),
@@ -24,6 +24,8 @@ _KEYS = [
     *("preserve_attr", "layers", "extra_passes", "batch_norm"),
 ]
 
+QConfig = Mapping[str, object]  # An extra_qconfig_dict or an entry of "layers": names, flags and dicts of options.
+
 
 @dataclass(frozen=True)
 class QuantizerSettings:
@@ -32,20 +34,21 @@ class QuantizerSettings:
     scheme: QuantizeScheme
     observer: str
     fake_quantizer: str
-    observer_options: tuple[tuple[str, Any], ...] = ()
-    options: tuple[tuple[str, Any], ...] = ()
+    observer_options: tuple[tuple[str, object], ...] = ()
+    options: tuple[tuple[str, object], ...] = ()
 
-    def updated(self, qconfig: Mapping[str, Any], role: str) -> "QuantizerSettings":
-        """With the keys of ``qconfig`` for weights (role "w") or activations ("a") laid over these settings."""
-        given = {key: qconfig.get(f"{role}_{key}") for key in _ROLE_KEYS}
-        observer, quantizer = given["observer"] or self.observer, given["fakequantize"] or self.fake_quantizer
-        scheme = given["qscheme"] or {}
-        # MQBench hands the other keys of a scheme to the observer. Options do not outlive their class.
+    def updated(self, qconfig: QConfig, role: str) -> "QuantizerSettings":
+        """Return these settings with those of ``qconfig`` for weights (role "w") or activations ("a") on top."""
+        observer = str(qconfig.get(f"{role}_observer") or self.observer)
+        quantizer = str(qconfig.get(f"{role}_fakequantize") or self.fake_quantizer)
+        scheme, given_observer_options, given_options = (
+            _mapping(qconfig.get(f"{role}_{key}"), key) for key in ("qscheme", "observer_extra_args", "fakeq_params")
+        )
+        # MQBench hands the other keys of a scheme to the observer. A new class starts without options.
         observer_options = dict(self.observer_options if observer == self.observer else ())
-        observer_options |= {key: value for key, value in scheme.items() if key not in _SCHEME_KEYS}
-        observer_options |= given["observer_extra_args"] or {}
-        options = dict(self.options if quantizer == self.fake_quantizer else ()) | (given["fakeq_params"] or {})
-        chosen = [key for key in _SCHEME_KEYS if key in scheme and (key, scheme[key]) != ("bounded_pairs", None)]
+        observer_options |= {key: x for key, x in scheme.items() if key not in SCHEME_KEYS} | given_observer_options
+        options = dict(self.options if quantizer == self.fake_quantizer else ()) | given_options
+        chosen = [key for key in SCHEME_KEYS if key in scheme and (key, scheme[key]) != ("bounded_pairs", None)]
         return QuantizerSettings(
             dataclasses.replace(self.scheme, **{key: scheme[key] for key in chosen}),
             observer,
@@ -59,22 +62,22 @@ class QuantizerSettings:
 class Config:
     """``prepare_custom_config_dict``, with every class and function replaced by its name."""
 
-    qconfig: Mapping[str, Any] = field(default_factory=dict)
-    layers: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    quantizer: Mapping[str, Any] = field(default_factory=dict)
+    qconfig: QConfig = field(default_factory=dict)
+    layers: Mapping[str, QConfig] = field(default_factory=dict)
+    quantizer: Mapping[str, list[str] | bool | None] = field(default_factory=dict)  # The extra_quantizer_dict.
     leaf_module: tuple[str, ...] = ()
-    concrete_args: Mapping[str, Any] = field(default_factory=dict)
+    concrete_args: Mapping[str, object] = field(default_factory=dict)
     preserve_attr: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    passes: tuple[Callable[..., Any], ...] = ()
+    passes: tuple[Callable[..., object], ...] = ()
     batch_norm: str | None = None
 
     @classmethod
-    def parse(cls, config: Mapping[str, Any] | None, function_name: Callable[[Any], str]) -> "Config":
-        """``function_name`` names a function so that all its spellings get the same name."""
+    def parse(cls, config: Mapping[str, object] | None, function_name: Callable[[object], str]) -> "Config":
+        """Return the checked form of a config. ``function_name`` gives all spellings of a function one name."""
         given = _mapping(config, "the config", _KEYS)
         if any(_mapping(given.get("extra_fuse_dict"), "extra_fuse_dict", _FUSE_KEYS).values()):
             raise ConfigError("'extra_fuse_dict' is not supported. Use 'extra_passes' or fxquant.register_op.")
-        quantizer: dict[str, Any] = _mapping(given.get("extra_quantizer_dict"), "extra_quantizer_dict", _QUANTIZER_KEYS)
+        quantizer = _mapping(given.get("extra_quantizer_dict"), "extra_quantizer_dict", _QUANTIZER_KEYS)
         for key in quantizer.keys() - set(_QUANTIZER_FLAGS):
             quantizer[key] = [
                 (function_name if "function" in key else _selector)(each) for each in _list(quantizer[key])
@@ -88,9 +91,9 @@ class Config:
         if given.get("batch_norm") not in (None, *_BATCH_NORM_MODES):
             raise unknown("batch_norm mode", given["batch_norm"], _BATCH_NORM_MODES)
         return cls(
-            qconfig=_qconfig(given.get("extra_qconfig_dict"), "extra_qconfig_dict", QCONFIG_KEYS),
+            qconfig=_qconfig(given.get("extra_qconfig_dict"), "extra_qconfig_dict", _QCONFIG_KEYS),
             layers={
-                _selector(key): _qconfig(value, f"layers[{key!r}]", [*QCONFIG_KEYS, "exclude"])
+                _selector(key): _qconfig(value, f"layers[{key!r}]", [*_QCONFIG_KEYS, "exclude"])
                 for key, value in _mapping(given.get("layers"), "layers").items()
             },
             quantizer=quantizer,
@@ -105,7 +108,7 @@ class Config:
         )
 
     def as_dict(self) -> dict[str, Any]:
-        """A config that parses to this one, less its passes."""
+        """Return a dict that parses to this one, less its passes."""
         return {
             "extra_qconfig_dict": self.qconfig,
             "extra_quantizer_dict": self.quantizer,
@@ -118,23 +121,24 @@ class Config:
 
 
 def type_selector(cls: type) -> str:
-    """How a class is written in a config file."""
+    """Return how a class is written in a config file."""
     return f"type:{cls.__name__}"
 
 
-def _selector(value: Any) -> str:
+def _selector(value: object) -> str:
     if not isinstance(value, str | type):
         raise ConfigError(f"Select layers by a name pattern or a class, not by {value!r}. Put names in quotes.")
     return type_selector(value) if isinstance(value, type) else value
 
 
-def _list(value: Any) -> list[Any]:
+def _list(value: object) -> list[Any]:
     if value is None:
         return []
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
 
 
-def _mapping(value: Any, where: str, keys: Iterable[str] | None = None) -> dict[Any, Any]:
+def _mapping(value: object, where: str, keys: Iterable[str] | None = None) -> dict[str, Any]:
+    """Return a copy of a dict, or raise if it is none or has other keys than ``keys``."""
     if value is None:
         return {}
     if not isinstance(value, Mapping):
@@ -145,7 +149,7 @@ def _mapping(value: Any, where: str, keys: Iterable[str] | None = None) -> dict[
     return dict(value)
 
 
-def _qconfig(value: Any, where: str, keys: list[str]) -> dict[str, Any]:
+def _qconfig(value: object, where: str, keys: list[str]) -> QConfig:
     qconfig = _mapping(value, where, keys)
     for key, setting in qconfig.items():
         if isinstance(setting, QuantizeScheme):

@@ -1,25 +1,23 @@
-"""From a float model to one that simulates a backend."""
+"""Turns a float model into one that simulates a backend."""
 
 import functools
-from collections.abc import Callable, Collection, Mapping
-from contextlib import nullcontext
-from typing import Any, TypeVar
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import fx, nn
 
 import fxquant.accel.chains  # noqa: F401 (It registers the lowering of graphs.)
 from fxquant.config import Config
-from fxquant.custom_quantizer.adapters import follow_unloading
-from fxquant.custom_quantizer.again import Preparer
-from fxquant.custom_quantizer.backends import Backend, BackendType
+from fxquant.custom_quantizer.backends import BACKENDS as ParamsTable
+from fxquant.custom_quantizer.backends import Backend, BackendType, get_backend
 from fxquant.custom_quantizer.factory import FakeQuantizeDict, ObserverDict
-from fxquant.custom_quantizer.format1_tracing import expect_traced_states
+from fxquant.custom_quantizer.migration.format1_tracing import expect_traced_states
 from fxquant.custom_quantizer.pipeline import Placement, quantize_capture
-from fxquant.custom_quantizer.record import Record, is_prepared
-from fxquant.custom_quantizer.registry import BACKENDS as ParamsTable
-from fxquant.custom_quantizer.registry import get_backend
-from fxquant.custom_quantizer.replanning import Replanner
+from fxquant.custom_quantizer.preparation import Preparation, is_prepared
+from fxquant.custom_quantizer.replanning.peft import follow_unloading
+from fxquant.custom_quantizer.replanning.region import Replanner
+from fxquant.custom_quantizer.replanning.whole_model import Preparer
 from fxquant.custom_quantizer.rules import LayerSettings, Rules, function_name
 from fxquant.errors import ConfigError
 from fxquant.graph.ops import module_op
@@ -40,37 +38,32 @@ __all__ = [
     "get_qconfig_by_platform",
     "prepare_by_platform",
 ]
-_F = TypeVar("_F", bound=Callable[..., Any])
 
 
-def _keeping_modes(function: _F) -> _F:
-    """Run ``function`` outside inference mode. Not even an interrupt inside ``no_grad`` leaves gradients off."""
-
-    @functools.wraps(function)
-    def run(*args: Any, **kwargs: Any) -> Any:
-        gradients = torch.is_grad_enabled()
-        try:
-            with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
-                torch.set_grad_enabled(True)
-                return function(*args, **kwargs)
-        finally:
-            torch.set_grad_enabled(gradients)
-
-    return run  # type: ignore[return-value]
+@contextmanager
+def _with_autograd() -> Iterator[None]:
+    """Leave inference mode and turn gradients on. Not even an interrupt inside ``no_grad`` leaves them off."""
+    gradients = torch.is_grad_enabled()
+    try:
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+            torch.set_grad_enabled(True)
+            yield
+    finally:
+        torch.set_grad_enabled(gradients)
 
 
-@_keeping_modes
+@_with_autograd()
 def prepare_by_platform(
     model: nn.Module,
     deploy_backend: BackendType | Backend | str,
-    prepare_custom_config_dict: Mapping[str, Any] | None = None,
+    prepare_custom_config_dict: Mapping[str, object] | None = None,
     custom_tracer: fx.Tracer | None = None,
     is_qat: bool = True,
     freeze_bn: bool = False,
     *,
-    example_inputs: Any = None,
+    example_inputs: object = None,
 ) -> nn.Module:
-    """A copy of ``model`` with fused layers and fake quantizers where ``deploy_backend`` computes in integers.
+    """Return a copy of ``model`` with fused layers, and fake quantizers where the backend computes in integers.
 
     The result is of the model's class, and a ``GraphModule`` too if the model's own forward can be traced.
     Observers and fake quantization are both on. ``is_qat`` changes nothing, as one model serves both PTQ and QAT.
@@ -89,11 +82,11 @@ def prepare_by_platform(
     return model
 
 
-@_keeping_modes
+@_with_autograd()
 def prepare_as_before(
     model: nn.Module,
     backend: Backend,
-    config: Mapping[str, Any],
+    config: Mapping[str, object],
     custom_tracer: fx.Tracer | None,
     freeze_bn: bool,
     unhooked: Collection[str],
@@ -105,7 +98,7 @@ def prepare_as_before(
     return model
 
 
-@_keeping_modes
+@_with_autograd()
 def _prepare_in_place(
     model: nn.Module, backend: Backend, config: Config, custom_tracer: fx.Tracer | None, freeze_bn: bool
 ) -> None:
@@ -117,23 +110,23 @@ def _prepare_in_place(
     plan = quantize_capture(found, rules, placement := Placement())
     go_live(found.regions, found.exposed, functools.partial(Replanner.of, found, rules, placement))
     custom_code = ("extra_passes",) * bool(config.passes) + ("custom_tracer",) * (custom_tracer is not None)
-    Record(rules, plan, freeze_bn, custom_code).attach_to(model)
+    Preparation(rules, plan, freeze_bn, custom_code).attach_to(model)
     if config.batch_norm == "merged":
         convert_merge_bn(model)
     preparer = Preparer(_prepare_in_place, config.passes, custom_tracer)
-    expect_traced_states(model, preparer)
+    expect_traced_states(model, plan, preparer.prepare_again)
     follow_unloading(model, preparer)
 
 
 def get_qconfig_by_platform(
-    deploy_backend: BackendType | Backend | str, extra_qparams: Mapping[str, Any] | None
+    deploy_backend: BackendType | Backend | str, extra_qparams: Mapping[str, object] | None
 ) -> LayerSettings:
-    """The weight and activation settings that a backend and an ``extra_qconfig_dict`` give."""
+    """Return the weight and activation settings that a backend and an ``extra_qconfig_dict`` give."""
     config = Config.parse({"extra_qconfig_dict": extra_qparams}, function_name)
     return Rules(nn.Module(), get_backend(deploy_backend), config).settings("")
 
 
-def _working_copy(model: nn.Module, example_inputs: Any) -> nn.Module:
+def _working_copy(model: nn.Module, example_inputs: object) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise ConfigError(f"Expected a torch.nn.Module, not {type(model).__name__}.")
     if any(is_prepared(module) for module in model.modules()):
@@ -146,6 +139,6 @@ def _working_copy(model: nn.Module, example_inputs: Any) -> nn.Module:
     return nn.Sequential(model).train(model.training) if module_op(model) and not model._modules else model
 
 
-def _run(model: nn.Module, inputs: Any) -> None:
+def _run(model: nn.Module, inputs: object) -> None:
     with evaluating(model):
         run_batch(model, inputs, labelled=False)

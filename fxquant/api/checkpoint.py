@@ -1,4 +1,4 @@
-"""A prepared model as one safetensors file: its state dict, and the recipe by which to prepare it again.
+"""Saves a prepared model as one safetensors file: its state dict, and metadata by which to prepare it again.
 
 The file's metadata holds, under "fxquant", JSON with these keys (format 2):
 
@@ -12,14 +12,14 @@ The file's metadata holds, under "fxquant", JSON with these keys (format 2):
     aliases     for tensors that are tied, the name under which each is stored
     accuracy    what ``quantize`` measured, or null
     added       the modules that were put in after preparing
-    roles       for each activation quantizer, the layers beside it (``custom_quantizer/roles.py``)
+    roles       for each activation quantizer, the layers beside it, by which it is found under another name
     attributes  the plain attributes that the forwards read (``api/saved_attributes.py``)
     unhooked    the traced modules that had no hooks when the quantizers were placed
 
 Under "fxquant_sha256" stands the checksum of that text and of all tensors (``utils/checksums.py``).
 
 Format 1 has no checksum and no key after "aliases", and other names for folded BNs and for the quantizers of
-untraced code. Those are converted as the state dict is loaded (``custom_quantizer/format1.py``).
+untraced code. Those are converted as the state dict is loaded (``custom_quantizer/migration/``).
 """
 
 import dataclasses
@@ -36,14 +36,13 @@ import safetensors.torch
 import torch
 from torch import Tensor, fx, nn
 
-from fxquant.api.saved_attributes import attributes_of, warn_of_differences
+from fxquant.api.saved_attributes import attributes_of, first_few, warn_of_differences
 from fxquant.config import QuantizerSettings
-from fxquant.custom_quantizer.added import added_layers
-from fxquant.custom_quantizer.format1_tracing import trace_as_saved
-from fxquant.custom_quantizer.plan import Plan
-from fxquant.custom_quantizer.record import record_of
-from fxquant.custom_quantizer.registry import get_backend
-from fxquant.custom_quantizer.roles import Role, follow_roles, roles_of
+from fxquant.custom_quantizer.backends import get_backend
+from fxquant.custom_quantizer.migration.format1_tracing import trace_as_saved
+from fxquant.custom_quantizer.migration.renamed_quantizers import Role, follow_roles, roles_of
+from fxquant.custom_quantizer.preparation import preparation_of
+from fxquant.custom_quantizer.replanning.current_plan import added_layers
 from fxquant.errors import CheckpointError, ConfigError
 from fxquant.graph.traced import live_regions
 from fxquant.prepare_by_platform import prepare_as_before
@@ -58,12 +57,47 @@ _SAME_MODEL = "Pass the same architecture. If its source or its library has chan
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Write the weights, ranges and recipe of a prepared model. A failure leaves an earlier file as it was.
+    """Write the weights, ranges and config of a prepared model. A failure leaves an earlier file as it was.
 
     With FSDP every rank must call it, since the parameters are gathered.
     """
-    record, model, path = record_of(model), unwrap(model), Path(path)
-    backend = record.rules.backend
+    preparation, model, path = preparation_of(model), unwrap(model), Path(path)
+    backend = preparation.rules.backend
+    tensors, aliases = _distinct_tensors(model)
+    metadata = {
+        "format": FORMAT,
+        "backend": backend.name,
+        "config": preparation.rules.config.as_dict() | ({"batch_norm": "merged"} if preparation.merged_bn else {}),
+        "defaults": {role: dataclasses.asdict(getattr(backend, role)) for role in ("weight", "activation")},
+        "freeze_bn": preparation.freeze_bn,
+        "code": preparation.custom_code,
+        "training": [name for name, module in model.named_modules() if module.training],
+        "aliases": aliases,
+        "accuracy": preparation.accuracy and dict(preparation.accuracy),
+        "added": _added_modules(model),
+        "roles": roles_of(model),
+        "attributes": attributes_of(model),
+        "unhooked": _unhooked_modules(model),
+    }
+    try:
+        text = json.dumps(metadata)
+    except TypeError as error:
+        raise CheckpointError(f"The config cannot be saved: {error}. Use plain values in it.") from error
+    header = {_KEY: text, _CHECKSUM: checksum(tensors.items(), text)}
+    with staged(path.parent) as folder:
+        (file := folder / path.name).touch()
+        mode = file.stat().st_mode  # safetensors would make it unreadable for everyone else.
+        try:
+            safetensors.torch.save_file(tensors, file, header)
+        except safetensors.SafetensorError as error:
+            raise CheckpointError(
+                f"Cannot write '{path}': {error}. Free some space, or choose another folder."
+            ) from error
+        file.chmod(mode)
+
+
+def _distinct_tensors(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Return a copy of the state dict on the CPU, and apart from it the further names of tied tensors."""
     tensors: dict[str, Tensor] = {}
     aliases: dict[str, str] = {}
     first_names: dict[int, str] = {}
@@ -77,45 +111,16 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         else:
             whole = value.full_tensor() if hasattr(value, "full_tensor") else value
             tensors[name] = whole.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-    recipe = {
-        "format": FORMAT,
-        "backend": backend.name,
-        "config": record.rules.config.as_dict() | ({"batch_norm": "merged"} if record.merged_bn else {}),
-        "defaults": {role: dataclasses.asdict(getattr(backend, role)) for role in ("weight", "activation")},
-        "freeze_bn": record.freeze_bn,
-        "code": record.custom_code,
-        "training": [name for name, module in model.named_modules() if module.training],
-        "aliases": aliases,
-        "accuracy": record.accuracy and dict(record.accuracy),
-        "added": _added_modules(model, record.plan),
-        "roles": roles_of(model),
-        "attributes": attributes_of(model),
-        "unhooked": _unhooked_modules(model),
-    }
-    try:
-        text = json.dumps(recipe)
-    except TypeError as error:
-        raise CheckpointError(f"The config cannot be saved: {error}. Use plain values in it.") from error
-    metadata = {_KEY: text, _CHECKSUM: checksum(tensors.items(), text)}
-    with staged(path.parent) as folder:
-        (file := folder / path.name).touch()
-        mode = file.stat().st_mode  # safetensors would make it unreadable for everyone else.
-        try:
-            safetensors.torch.save_file(tensors, file, metadata)
-        except safetensors.SafetensorError as error:
-            raise CheckpointError(
-                f"Cannot write '{path}': {error}. Free some space, or choose another folder."
-            ) from error
-        file.chmod(mode)
+    return tensors, aliases
 
 
-def _added_modules(model: nn.Module, plan: Plan) -> list[str]:
+def _added_modules(model: nn.Module) -> list[str]:
     """Return the largest modules that hold an added layer and nothing that was prepared."""
 
     def is_new(path: str) -> bool:
         return not any(hasattr(type(each), "float_class") for each in model.get_submodule(path).modules())
 
-    paths = (itertools.accumulate(layer.split("."), join) for layer in added_layers(model, plan))
+    paths = (itertools.accumulate(layer.split("."), join) for layer in added_layers(model))
     return sorted({next(filter(is_new, ancestors)) for ancestors in paths})
 
 
@@ -128,45 +133,43 @@ def load(
     float_model: nn.Module,
     path: str | os.PathLike[str],
     *,
-    extra_passes: Sequence[Callable[[fx.GraphModule], Any]] = (),
+    extra_passes: Sequence[Callable[[fx.GraphModule], object]] = (),
     custom_tracer: fx.Tracer | None = None,
 ) -> nn.Module:
-    """The model that ``save`` wrote, on the device of ``float_model``, which gives the architecture and is not changed.
+    """Return the model that ``save`` wrote. ``float_model`` gives the architecture and the device, and is not changed.
 
     No code is read from the file: pass ``extra_passes`` and ``custom_tracer`` again if they were used.
     """
-    recipe, state = _read(Path(path))
+    metadata, state = _read(Path(path))
     given = {"extra_passes": extra_passes, "custom_tracer": custom_tracer}
-    if missing := [name for name in recipe["code"] if not given[name]]:
+    if missing := [name for name in metadata["code"] if not given[name]]:
         raise CheckpointError(f"'{path}' was prepared with {' and '.join(missing)}. Pass the same to load.")
-    defaults = {role: _settings(fields) for role, fields in recipe["defaults"].items()}
-    backend = dataclasses.replace(get_backend(recipe["backend"]), **defaults)  # type: ignore[arg-type]
-    config = recipe["config"] | {"extra_passes": extra_passes}
+    weight, activation = (_settings(metadata["defaults"][role]) for role in ("weight", "activation"))
+    backend = dataclasses.replace(get_backend(metadata["backend"]), weight=weight, activation=activation)
+    config = metadata["config"] | {"extra_passes": extra_passes}
     wrong_model = f"'{path}' was saved from another model than this {type(float_model).__name__}"
     try:
         model = prepare_as_before(
-            float_model, backend, config, custom_tracer, recipe["freeze_bn"], recipe.get("unhooked", ())
+            float_model, backend, config, custom_tracer, metadata["freeze_bn"], metadata.get("unhooked", ())
         )
     except ConfigError as error:
         raise CheckpointError(f"{wrong_model}, or needs something registered first: {error}") from error
 
-    for name in recipe.get("added", ()):
+    for name in metadata.get("added", ()):
         try:
             model.set_submodule(name, copy_model(float_model.get_submodule(name)))
         except AttributeError:
             raise CheckpointError(f"{wrong_model}: the model lacks {name}. Pass the same architecture.") from None
     trace_as_saved(model, state)
-    if roles := {name: [Role(*each) for each in own] for name, own in recipe.get("roles", {}).items()}:
+    if roles := {name: [Role(*each) for each in own] for name, own in metadata.get("roles", {}).items()}:
         state = follow_roles(state, roles, model, exactly=True)
-    faults = _load_state(model, state)
-    if faults:
-        more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
-        raise CheckpointError(f"{wrong_model}: {'; '.join(faults[:3])}{more}. {_SAME_MODEL}")
-    training = set(recipe["training"])
+    if faults := _load_state(model, state):
+        raise CheckpointError(f"{wrong_model}: {first_few(faults)}. {_SAME_MODEL}")
+    training = set(metadata["training"])
     for name, module in model.named_modules():
         module.training = name in training
-    dataclasses.replace(record_of(model), accuracy=recipe.get("accuracy")).attach_to(model)
-    warn_of_differences(model, recipe.get("attributes", {}))
+    dataclasses.replace(preparation_of(model), accuracy=metadata.get("accuracy")).attach_to(model)
+    warn_of_differences(model, metadata.get("attributes", {}))
     return model
 
 
@@ -194,26 +197,27 @@ def _load_state(model: nn.Module, state: dict[str, Tensor]) -> list[str]:
 
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Return the checkpoint metadata and the state dict in a file, or raise if it is damaged."""
     if not path.is_file():
         raise CheckpointError(f"There is no file '{path}'.")
     try:
         with safetensors.safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
+            header = file.metadata() or {}
             state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-        recipe = json.loads(metadata.get(_KEY, "null"))
+        metadata = json.loads(header.get(_KEY, "null"))
     except (safetensors.SafetensorError, json.JSONDecodeError) as error:
         raise CheckpointError(
             f"'{path}' is cut short, damaged or not a safetensors file ({error}). Copy it again."
         ) from error
-    if recipe is None and _CHECKSUM not in metadata:
+    if metadata is None and _CHECKSUM not in header:
         raise CheckpointError(f"'{path}' was not written by fxquant.save. Load plain weights with load_state_dict.")
-    number = recipe.get("format") if isinstance(recipe, dict) else None
+    number = metadata.get("format") if isinstance(metadata, dict) else None
     if isinstance(number, int) and number > FORMAT:
         raise CheckpointError(f"'{path}' has format {number}, from a later fxquant. Upgrade to open it.")
-    has_checksum = number != 1 or _CHECKSUM in metadata
-    if has_checksum and metadata.get(_CHECKSUM) != checksum(state.items(), metadata.get(_KEY, "")):
+    has_checksum = number != 1 or _CHECKSUM in header
+    if has_checksum and header.get(_CHECKSUM) != checksum(state.items(), header.get(_KEY, "")):
         raise CheckpointError(f"'{path}' is damaged or has been edited: its checksum does not match. Copy it again.")
-    return recipe, state | {alias: state[name] for alias, name in recipe["aliases"].items()}
+    return metadata, state | {alias: state[name] for alias, name in metadata["aliases"].items()}
 
 
 def _settings(fields: dict[str, Any]) -> QuantizerSettings:

@@ -4,14 +4,14 @@ A checkpoint lists them, so that loading it into a model with other values does 
 """
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from torch import nn
 
 from fxquant.graph.guards import LITERALS
 from fxquant.graph.ops import module_op
 from fxquant.graph.traced import live_regions
-from fxquant.kinds import Kind
+from fxquant.kinds import RECTIFIERS, Kind
 from fxquant.utils.logger import logger
 from fxquant.utils.modules import join, own_modules, plain_attributes, user_class
 
@@ -29,7 +29,7 @@ def attributes_of(model: nn.Module) -> dict[str, str]:
         for name, value in plain_attributes(module).items():
             if (name in named or (module, name) in read) and (text := _text(value)) is not None:
                 found[join(path, name)] = text
-        if (op := module_op(module)) and op.kind in (Kind.RELU, Kind.RELU6, Kind.ACTIVATION):
+        if (op := module_op(module)) and op.kind in (*RECTIFIERS, Kind.ACTIVATION):
             found[path] = cls.__name__
     return found
 
@@ -43,14 +43,18 @@ def _text(value: object) -> str | None:
 
 
 def warn_of_differences(model: nn.Module, saved: Mapping[str, str]) -> None:
-    """Name the attributes that ``model`` has with other values than those that were ``saved``."""
+    """Warn of the attributes of ``model`` whose values differ from those that were ``saved``."""
     present = attributes_of(model)
     changes = [
         f"{name} was {then} and is {present[name]}" for name, then in saved.items() if present.get(name, then) != then
     ]
     if changes:
-        more = f"; and {len(changes) - 3} more" if len(changes) > 3 else ""
         logger.warning(
-            f"The model differs from the one that was saved, so its results may too: {'; '.join(changes[:3])}{more}. "
+            f"The model differs from the one that was saved, so its results may too: {first_few(changes)}. "
             "Set these on the float model before loading."
         )
+
+
+def first_few(facts: Sequence[str]) -> str:
+    """Return the first three of ``facts`` for a message, with the number of the others."""
+    return "; ".join(facts[:3]) + (f"; and {len(facts) - 3} more" if len(facts) > 3 else "")

@@ -1,27 +1,30 @@
-"""Observers and fake quantizers by name, and building a quantizer from its settings."""
+"""Builds the quantizers that a plan asks for, from the observers and fake quantizers that are registered by name."""
 
 import dataclasses
 import inspect
-from typing import Any, TypeVar
-
-from torch import nn
+from types import ModuleType
+from typing import TypeVar
 
 from fxquant import fake_quantize, observer
-from fxquant.config import QuantizerSettings
+from fxquant.config import SCHEME_KEYS, QuantizerSettings
+from fxquant.custom_quantizer.backends import Backend
+from fxquant.custom_quantizer.plan import OpPlan, TensorPlan
 from fxquant.errors import ConfigError, unknown
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.fake_quantize.pairs import BoundedPairs
+from fxquant.nn import QuantizedAttention, QuantizedLayer, QuantizedWeights
+from fxquant.nn.layer_kinds import layer_kind
 from fxquant.observer import HistogramObserver, Observer, RangeObserver
-from fxquant.scheme import QuantizeScheme
+from fxquant.utils.modules import device_of
 
+_T = TypeVar("_T")
 _Class = TypeVar("_Class", bound=type)
 
 
-def _built_in(package: Any, base: type, *internal: type) -> dict[str, Any]:
-    members = {name: getattr(package, name) for name in package.__all__}
-    return {
-        n: m for n, m in members.items() if isinstance(m, type) and issubclass(m, base) and m not in (base, *internal)
-    }
+def _built_in(package: ModuleType, base: type[_T], *internal: type) -> dict[str, type[_T]]:
+    """Return by name the subclasses of ``base`` that ``package`` exports, less the ``internal`` ones."""
+    classes = {name: each for name in package.__all__ if isinstance(each := getattr(package, name), type)}
+    return {name: cls for name, cls in classes.items() if issubclass(cls, base) and cls not in (base, *internal)}
 
 
 ObserverDict: dict[str, type[Observer]] = _built_in(observer, Observer, HistogramObserver, RangeObserver)
@@ -29,22 +32,21 @@ FakeQuantizeDict: dict[str, type[FakeQuantize]] = _built_in(fake_quantize, FakeQ
 
 
 def register_observer(cls: _Class) -> _Class:
-    """Class decorator: let configs name this subclass of ``Observer``."""
+    """Let configs name this subclass of ``Observer``. Use it as a class decorator."""
     ObserverDict[cls.__name__] = cls
     return cls
 
 
 def register_fake_quantizer(cls: _Class) -> _Class:
-    """Class decorator: let configs name this subclass of ``FakeQuantize``."""
+    """Let configs name this subclass of ``FakeQuantize``. Use it as a class decorator."""
     FakeQuantizeDict[cls.__name__] = cls
     return cls
 
 
 def check_settings(settings: QuantizerSettings) -> None:
     """Raise if the classes are unknown, or do not take these options or this scheme."""
-    scheme_keys = [each.name for each in dataclasses.fields(QuantizeScheme)]
     for what, name, known, options, others in (
-        ("observer", settings.observer, ObserverDict, settings.observer_options, scheme_keys),
+        ("observer", settings.observer, ObserverDict, settings.observer_options, SCHEME_KEYS),
         ("fake quantizer", settings.fake_quantizer, FakeQuantizeDict, settings.options, []),
     ):
         if name not in known:
@@ -54,41 +56,62 @@ def check_settings(settings: QuantizerSettings) -> None:
         for option, _ in options:
             if option not in accepted:
                 raise unknown(f"scheme key or option of {name}:", option, accepted + others)
-    if (settings.scheme.per_channel or settings.scheme.block_size) and not ObserverDict[
-        settings.observer
-    ].supports_per_channel:
+    scheme = settings.scheme
+    if (scheme.per_channel or scheme.block_size) and not ObserverDict[settings.observer].supports_per_channel:
         raise ConfigError(f"{settings.observer} is per tensor only. Use MinMaxObserver or MSEObserver per channel.")
-    if settings.scheme.bounded_pairs and settings.scheme.block_size:
+    if scheme.bounded_pairs and scheme.block_size:
         raise ConfigError("'bounded_pairs' does not go with 'block_size'. Take one of them out of the scheme.")
     build_quantizer(settings)
 
 
-def build_quantizer(
-    settings: QuantizerSettings,
-    axis: int | None = None,
-    channels: int = 1,
-    *,
-    for_weight: bool = False,
-    layer: nn.Module | None = None,
-) -> FakeQuantize:
-    """Return a new quantizer. It is per channel if the scheme says so and the tensor has a channel ``axis``.
-
-    ``layer`` is the module whose weight it rounds, if there is one.
-    """
-    scheme, output_axis = settings.scheme, axis or 0
+def build_quantizer(settings: QuantizerSettings, axis: int | None = None, channels: int = 1) -> FakeQuantize:
+    """Return a new quantizer. It is per channel if the scheme says so and the tensor has a channel ``axis``."""
+    scheme = settings.scheme
     if scheme.block_size:
         scheme, axis = dataclasses.replace(scheme, per_channel=True), 0
     elif axis is None or not scheme.per_channel:
         scheme, axis, channels = dataclasses.replace(scheme, per_channel=False), None, 1
-    watcher = ObserverDict[settings.observer](scheme, axis, channels, **dict(settings.observer_options))
-    quantizer = FakeQuantizeDict[settings.fake_quantizer](watcher, **dict(settings.options))
-    quantizer.for_weight = for_weight
-    if for_weight and scheme.bounded_pairs and scheme.is_int8 and not _is_depthwise(layer):
-        BoundedPairs.mix_into(quantizer, output_axis)
+    own_observer = ObserverDict[settings.observer](scheme, axis, channels, **dict(settings.observer_options))
+    return FakeQuantizeDict[settings.fake_quantizer](own_observer, **dict(settings.options))
+
+
+def build_activation_quantizer(plan: TensorPlan) -> FakeQuantize:
+    quantizer = build_quantizer(plan.settings, plan.axis, plan.channels)
+    configure(quantizer, plan)
     return quantizer
 
 
-def _is_depthwise(layer: nn.Module | None) -> bool:
-    """Return whether each group has one input and one output. Such kernels widen every product by itself."""
-    groups = getattr(layer, "groups", 1)
-    return groups > 1 and groups == getattr(layer, "in_channels", 0) == getattr(layer, "out_channels", 0)
+def configure(quantizer: FakeQuantize, plan: TensorPlan) -> None:
+    """Tell an activation quantizer what the plan knows of its tensor."""
+    quantizer.ceiling, quantizer.saturation, quantizer.non_negative = plan.ceiling, plan.saturation, plan.non_negative
+    quantizer.rescaling, quantizer.dropped = plan.rescaling, plan.dropped
+    quantizer.expect(plan.masks)
+
+
+def build_attention(settings: QuantizerSettings) -> QuantizedAttention:
+    """Return the module that computes attention with its probabilities quantized."""
+    return QuantizedAttention(build_quantizer(settings))
+
+
+def build_weights(op: OpPlan, backend: Backend, owner: str) -> QuantizedWeights:
+    """Return the module that quantizes the weight and the bias of a functional product."""
+    return QuantizedWeights(_build_weight_quantizer(op), backend.bias_bit, op.axis or 0, owner)
+
+
+def equip_layer(layer: QuantizedLayer, op: OpPlan, backend: Backend) -> bool:
+    """Give a layer its weight quantizer. Return False if it has one already, from another of its calls."""
+    if "weight_fake_quant" in layer._modules:
+        return False
+    quantizer = _build_weight_quantizer(op, layer_kind(layer).is_depthwise)
+    layer.weight_fake_quant = quantizer.to(device_of(layer)).train(layer.training)
+    layer.bias_bit, layer.owner = backend.bias_bit, op.name
+    return True
+
+
+def _build_weight_quantizer(op: OpPlan, is_depthwise: bool = False) -> FakeQuantize:
+    assert op.weight is not None
+    quantizer, scheme = build_quantizer(op.weight, op.axis, op.channels), op.weight.scheme
+    quantizer.for_weight = True
+    if scheme.bounded_pairs and scheme.is_int8 and not is_depthwise:  # Depthwise kernels widen each product by itself.
+        BoundedPairs.mix_into(quantizer, op.axis or 0)
+    return quantizer

@@ -1,4 +1,4 @@
-"""What will be quantized and how, as plain data. The planner writes it and the inserter applies it."""
+"""What will be quantized and how, as plain data. The planner writes it, and quantizers are built from it."""
 
 from dataclasses import dataclass, field
 
@@ -7,10 +7,13 @@ from fxquant.kinds import Kind
 from fxquant.observer.masks import Masks
 from fxquant.utils.tables import Tabular
 
+# The endings of the names of activation quantizers, and of the observers that only a calibration table needs.
+QUANTIZER_SUFFIX, RANGE_SUFFIX = "_post_act_fake_quantizer", "_post_act_range"
+
 
 @dataclass(frozen=True)
 class Tap:
-    """One call of a quantizer: on the result of ``node``, for ``readers``. Nodes go by their names."""
+    """One call of a quantizer in a graph: it rounds the result of ``node`` for ``readers``. Nodes go by name."""
 
     node: str
     readers: tuple[str, ...]
@@ -20,18 +23,18 @@ class Tap:
 
 @dataclass(frozen=True)
 class TensorPlan:
-    """An activation quantizer, and the tensors that share it."""
+    """An activation quantizer. In a graph, ``taps`` are the tensors that share it."""
 
     name: str
     settings: QuantizerSettings
-    taps: tuple[Tap, ...]
+    taps: tuple[Tap, ...] = ()
     axis: int | None = None
     channels: int = 1
-    ceiling: float | None = None
-    rescaling: str | None = None
+    ceiling: float | None = None  # The grid must not reach past this value.
+    rescaling: str | None = None  # What may undo a smoothing scale: the readers' "weights", or its own "output".
     non_negative: bool = False
     dropped: bool = False  # A tap is behind dropout, which in training takes it off the grid.
-    saturation: tuple[float, float] | None = None
+    saturation: tuple[float, float] | None = None  # Beyond these values, its one reader gives the same result.
     masks: Masks = Masks.ABSENT
 
 
@@ -41,30 +44,30 @@ class OpPlan:
 
     name: str
     kind: Kind | None
-    node: str | None = None
+    node: str | None = None  # None if no graph calls it.
     weight: QuantizerSettings | None = None
     activation: QuantizerSettings | None = None
-    axis: int | None = None
-    channels: int = 1
+    axis: int | None = None  # The weight's axis of output channels.
+    channels: int = 1  # The number of scales that the weight has if its scheme is not per tensor.
     reason: str | None = None
     note: str = ""
     weight_owner: str | None = None  # The module whose weight the operation uses.
+    quantizes_result: bool = False
 
 
 @dataclass(frozen=True)
-class RegionPlan:
-    """The plan of one traced forward. ``ranges`` are the nodes that get a range for the calibration table only."""
+class LocalPlan:
+    """The plan of one traced forward, or of one call in untraced code."""
 
-    path: str
     ops: tuple[OpPlan, ...]
-    tensors: tuple[TensorPlan, ...]
-    ranges: tuple[str, ...] = ()
+    tensors: tuple[TensorPlan, ...] = ()
+    ranges: tuple[str, ...] = ()  # The results that get a range for the calibration table, and no quantizer.
     masked: tuple[str, ...] = ()  # Those of ``ranges`` that hold a mask, so that the table must leave them out.
 
 
 @dataclass(frozen=True)
 class Untraced:
-    """A forward that stays Python, with the layers that it keeps from being fused."""
+    """A forward that stays Python. ``unfolded`` names its BNs, which therefore cannot be folded."""
 
     name: str
     reason: str
@@ -74,7 +77,7 @@ class Untraced:
 
 @dataclass(frozen=True)
 class Plan(Tabular):
-    """``ops`` lists every layer and product; ``print`` shows them as a table."""
+    """The plan of a whole model. ``ops`` lists every layer and product, and ``print`` shows them as a table."""
 
     backend: str
     ops: tuple[OpPlan, ...] = ()
@@ -99,7 +102,7 @@ class Plan(Tabular):
     def remarks(self) -> list[str]:
         lines = []
         if masked := [each.name for each in self.tensors if each.masks is Masks.KEPT]:
-            names = ", ".join(name.removesuffix("_post_act_fake_quantizer") for name in masked)
+            names = ", ".join(name.removesuffix(QUANTIZER_SUFFIX) for name in masked)
             lines += ["", f"Left in float, since rounding would undo a mask: {names}"]
         if self.untraced:
             lines += ["", "Kept as Python. Layers and products in these are quantized; adds and pools stay in float:"]

@@ -1,25 +1,24 @@
-"""Which settings apply to which layer: the backend's, then the config's, then each matching override in order."""
+"""Finds the settings of each layer: the backend's, then the config's, then each matching override in order."""
 
 import copy
-import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import Tensor, nn
 
-from fxquant.config import Config, QuantizerSettings, type_selector
-from fxquant.custom_quantizer.backends import Backend, Limits
+from fxquant.config import Config, QConfig, QuantizerSettings, type_selector
+from fxquant.custom_quantizer.backends import Backend
 from fxquant.custom_quantizer.factory import FakeQuantizeDict, ObserverDict, check_settings
 from fxquant.errors import ConfigError, suggest
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.graph.ops import function_op, qualified_name
-from fxquant.kinds import LAYERS, Kind
+from fxquant.kinds import Kind
 
 
-def function_name(function: Any) -> str:
-    """The name under which a config selects a function: its kind, so that all spellings match, or its own name."""
+def function_name(function: object) -> str:
+    """Return the name by which a config selects a function: its kind, which all spellings share, or its own name."""
     if isinstance(function, str):
         op = function_op(getattr(Tensor, function, None))
         return op.kind.value if op else function
@@ -32,7 +31,7 @@ def runs_in_float(backend: Backend) -> bool:
     return Kind.ADD not in backend.inputs or backend.table
 
 
-def highest_precision(backend: Backend, reason: str) -> dict[str, Any] | None:
+def highest_precision(backend: Backend, reason: str) -> dict[str, object] | None:
     """Return the entry of ``layers`` that computes an operation as exactly as the runtime can.
 
     That is float, with ``reason`` in the plan, or else the widest integers. None means that nothing is wider than
@@ -41,8 +40,12 @@ def highest_precision(backend: Backend, reason: str) -> dict[str, Any] | None:
     if runs_in_float(backend):
         return {"exclude": reason}
     roles = (("w", backend.weight, backend.weight_limits), ("a", backend.activation, backend.activation_limits))
-    wider = {f"{role}_qscheme": {"bit": most.max_bit} for role, own, most in roles if most.max_bit > own.scheme.bit}
-    return wider or None
+    return {f"{x}_qscheme": {"bit": most.max_bit} for x, own, most in roles if most.max_bit > own.scheme.bit} or None
+
+
+def is_under(name: str, parent: str) -> bool:
+    """Return whether a dotted name is ``parent`` or lies beneath it. All names lie beneath the empty one."""
+    return not parent or f"{name}.".startswith(f"{parent}.")
 
 
 def _module_part(name: str) -> str:
@@ -69,12 +72,6 @@ class LayerSettings:
     @property
     def input(self) -> QuantizerSettings | None:
         return None if self.weight_only else self.activation
-
-    def weight_scales(self, shape: Sequence[int], axis: int) -> int:
-        """How many scales a weight of ``shape`` has; 0 if it cannot be cut into the scheme's blocks."""
-        if not (size := self.weight.scheme.block_size):
-            return shape[axis]
-        return 0 if len(shape) != 2 or shape[1 - axis] % size else shape[0] * shape[1] // size
 
 
 class Rules:
@@ -104,19 +101,20 @@ class Rules:
 
     def including(self, path: str, module: nn.Module) -> "Rules":
         """Return these rules for the model with ``module`` at ``path``, in place of whatever was there."""
-        kept = {each: types for each, types in self._types.items() if path and not f"{each}.".startswith(f"{path}.")}
+        kept = {each: types for each, types in self._types.items() if not is_under(each, path)}
         rules = copy.copy(self)
         rules._bind(kept | _types_in(module, path))
         return rules
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Rules":
+    def __deepcopy__(self, memo: object) -> "Rules":
         return self  # It never changes.
 
     def listed(self, key: str) -> list[str]:
-        return self.config.quantizer.get(key, [])
+        """Return the names under one key of ``extra_quantizer_dict``."""
+        return names if isinstance(names := self.config.quantizer.get(key), list) else []
 
     def selects(self, selector: str, path: str) -> bool:
-        """Whether a name pattern or a type matches the module at ``path`` itself."""
+        """Return whether a name pattern or a type matches the module at ``path`` itself."""
         if selector.startswith("type:"):
             return selector in self._types.get(path, ())
         return path == selector or fnmatchcase(path, selector)
@@ -149,7 +147,7 @@ class Rules:
         return any(self.selects(selector, ".".join(parts[:end])) for end in range(len(parts) + 1))
 
     def exclusion(self, name: str, function: str = "", node: str = "", *, owner: str | None = None) -> str | None:
-        """Return why the module or functional operation ``name`` stays in float, or None if the config lets it be.
+        """Return why the module or functional operation ``name`` stays in float, if the config excludes it.
 
         ``owner`` is the module whose rules an operation follows, by default the one that its name lies under.
         """
@@ -168,21 +166,6 @@ class Rules:
                 verdict = reason if isinstance(reason, str) else f"excluded by {selector!r}" if reason else None
         return verdict
 
-    def unsupported(
-        self, kind: Kind, name: str, shape: Sequence[int] | None, axis: int | None, *, owner: str | None = None
-    ) -> str | None:
-        """Why a product stays in float. It has a weight of ``shape`` with output channels on ``axis``, or none."""
-        weighted, settings = shape is not None and axis is not None, self.settings(name, owner=owner)
-        if not weighted and settings.weight_only:
-            return "it has no weight"
-        if shape is not None and axis is not None and not settings.weight_scales(shape, axis):
-            return f"only a matrix whose inputs are a multiple of {settings.weight.scheme.block_size} has blocks"
-        if kind not in self.backend.inputs:
-            return f"{self.backend.name} has no integer {kind.value}"
-        if not weighted and kind not in LAYERS and self.config.quantizer.get("exclude_attention"):
-            return "excluded by exclude_attention"
-        return None
-
     def settings(self, name: str, edge: bool = False, *, owner: str | None = None) -> LayerSettings:
         """Return the settings for a module or functional operation, with ``owner`` as for ``exclusion``.
 
@@ -194,55 +177,51 @@ class Rules:
     def _resolve(self, selectors: tuple[str, ...], edge: bool) -> LayerSettings:
         if (selectors, edge) not in self._resolved:
             overrides = [self.config.layers[each] for each in selectors]
-            role = functools.partial(self._role, overrides, edge)
             flags = [each["weight_only"] for each in (self.config.qconfig, *overrides) if "weight_only" in each]
-            self._resolved[selectors, edge] = LayerSettings(
-                role("w", self.backend.weight, self.backend.weight_limits),
-                role("a", self.backend.activation, self.backend.activation_limits),
-                bool(flags and flags[-1]),
-            )
+            weight, activation = (self._role_settings(role, overrides, edge) for role in "wa")
+            self._resolved[selectors, edge] = LayerSettings(weight, activation, bool(flags and flags[-1]))
         return self._resolved[selectors, edge]
 
-    def _role(
-        self, overrides: list[Mapping[str, Any]], edge: bool, role: str, default: QuantizerSettings, limits: Limits
-    ) -> QuantizerSettings:
+    def _role_settings(self, role: str, overrides: list[QConfig], edge: bool) -> QuantizerSettings:
+        """Return the settings of weights (role "w") or activations ("a"), or raise if the backend cannot run them."""
+        backend = self.backend
+        default = backend.weight if role == "w" else backend.activation
+        limits = backend.weight_limits if role == "w" else backend.activation_limits
         settings = default.updated(self.config.qconfig, role)
         if edge:
-            settings = settings.updated(
-                {f"{role}_qscheme": {"bit": max(settings.scheme.bit, self.backend.edge_bit or 0)}}, role
-            )
+            settings = _with_scheme(settings, {"bit": max(settings.scheme.bit, backend.edge_bit or 0)})
         for override in overrides:
             settings = settings.updated(override, role)
         chosen = {key for each in (self.config.qconfig, *overrides) for key, value in each.items() if value}
-        default_class = f"{role}_fakequantize" not in chosen
-        if (
-            default_class
-            and settings.fake_quantizer == "TrackingFakeQuantize"
-            and settings.observer != "MinMaxObserver"
-        ):
-            settings = replace(settings, fake_quantizer="LearnableFakeQuantize")  # So that the observer has a say.
-        cls = FakeQuantizeDict.get(settings.fake_quantizer, FakeQuantize)
-        if not cls.needs_calibration:
-            if role == "a" or (settings.observer != "MinMaxObserver" and f"{role}_observer" in chosen):
-                raise ConfigError(f"{cls.__name__} is for weights with MinMaxObserver. Use FixedFakeQuantize.")
-            settings = replace(settings, observer="MinMaxObserver", observer_options=())
-        settings = replace(settings, scheme=replace(settings.scheme, **cls.scheme_needs))
-        per_channel = settings.scheme.per_channel
-        if (
-            per_channel
-            and f"{role}_observer" not in chosen
-            and not ObserverDict[settings.observer].supports_per_channel
-        ):
-            settings = replace(settings, observer="MSEObserver")
+        settings = _reconcile_classes(settings, role, chosen)
         if role == "a" and settings.scheme.block_size:
             raise ConfigError("'block_size' is for weights. Take it out of a_qscheme.")
         if not limits.lowest_code:
-            settings = replace(settings, scheme=replace(settings.scheme, symmetric_range=True))
+            settings = _with_scheme(settings, {"symmetric_range": True})
         if remedy := limits.violation(settings.scheme, default.scheme):
-            tensors = "weights" if role == "w" else "activations"
             raise ConfigError(
-                f"{self.backend.name} cannot run {settings.scheme} {tensors}. In {role}_qscheme, set {remedy}; "
-                "or use the Academic backend, which simulates any scheme."
+                f"{backend.name} cannot run {settings.scheme} {'weights' if role == 'w' else 'activations'}. "
+                f"In {role}_qscheme, set {remedy}; or use the Academic backend, which simulates any scheme."
             )
         check_settings(settings)
         return settings
+
+
+def _with_scheme(settings: QuantizerSettings, changes: Mapping[str, Any]) -> QuantizerSettings:
+    return replace(settings, scheme=replace(settings.scheme, **changes))
+
+
+def _reconcile_classes(settings: QuantizerSettings, role: str, chosen: set[str]) -> QuantizerSettings:
+    """Return ``settings`` with the default classes replaced where they do not suit the keys that were ``chosen``."""
+    other_observer, chose_observer = settings.observer != "MinMaxObserver", f"{role}_observer" in chosen
+    if settings.fake_quantizer == "TrackingFakeQuantize" and f"{role}_fakequantize" not in chosen and other_observer:
+        settings = replace(settings, fake_quantizer="LearnableFakeQuantize")  # So that the observer has a say.
+    cls = FakeQuantizeDict.get(settings.fake_quantizer, FakeQuantize)
+    if not cls.needs_calibration:
+        if role == "a" or (other_observer and chose_observer):
+            raise ConfigError(f"{cls.__name__} is for weights with MinMaxObserver. Use FixedFakeQuantize.")
+        settings = replace(settings, observer="MinMaxObserver", observer_options=())
+    settings = _with_scheme(settings, cls.scheme_needs)
+    if settings.scheme.per_channel and not chose_observer and not ObserverDict[settings.observer].supports_per_channel:
+        settings = replace(settings, observer="MSEObserver")
+    return settings

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxquant.custom_quantizer.record import record_of
+from fxquant.custom_quantizer.preparation import preparation_of
 from fxquant.errors import CalibrationError
 from fxquant.graph.ops import module_op
 from fxquant.kinds import Kind
@@ -29,7 +29,7 @@ def batch_norms(model: nn.Module) -> list[Any]:
 
 def freeze_bn(model: nn.Module) -> None:
     """Have every BN use its running statistics from now on, in training too. Its weight and bias go on training."""
-    replace(record_of(model), freeze_bn=True).attach_to(unwrap(model))
+    replace(preparation_of(model), freeze_bn=True).attach_to(unwrap(model))
     for norm in batch_norms(model):
         freeze(norm)
 
@@ -40,7 +40,7 @@ def convert_merge_bn(model: nn.Module, **_: Any) -> None:
     A layer whose weight is tied or computed, or that untraced code can call, keeps its BN; export folds that anyway.
     Parameters come and go, so make the optimizer afterwards.
     """
-    replace(record_of(model), merged_bn=True).attach_to(unwrap(model))
+    replace(preparation_of(model), merged_bn=True).attach_to(unwrap(model))
     names = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     with checking_optimizers(model, "convert_merge_bn"):
         for layer in list(model.modules()):

@@ -6,7 +6,7 @@ import torchvision
 from torch import nn
 
 import fxquant
-from fxquant.custom_quantizer.record import record_of
+from fxquant.custom_quantizer.preparation import preparation_of
 from fxquant.errors import ConfigError
 from tests.graph import models
 from tests.helpers import Residual, assert_deploys, calibrated, images, lively
@@ -108,7 +108,7 @@ def test_bad_backends_and_models():
 
 def test_rules_follow_a_module_that_is_attached_later():
     model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Sequential(nn.Linear(4, 4)))
-    rules = record_of(fxquant.prepare_by_platform(model, "qdq", {"layers": {nn.Linear: {"exclude": True}}})).rules
+    rules = preparation_of(fxquant.prepare_by_platform(model, "qdq", {"layers": {nn.Linear: {"exclude": True}}})).rules
     later = rules.including("1", nn.Sequential(nn.Conv2d(4, 4, 1), nn.Linear(4, 2)))
     assert [bool(later.exclusion(path)) for path in ("0", "1.0", "1.1")] == [False, False, True]
     assert [bool(rules.exclusion(path)) for path in ("0", "1.0", "1.1")] == [False, True, False]

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxquant
-from fxquant.custom_quantizer.registry import get_backend
+from fxquant.custom_quantizer.backends import get_backend
 from fxquant.custom_quantizer.rules import highest_precision
 from fxquant.errors import ConfigError
 from fxquant.nn import QuantizedWeights

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxquant
-from fxquant.custom_quantizer.sites import Sites
+from fxquant.custom_quantizer.call_sites import Sites
 from fxquant.errors import CalibrationError, CheckpointError, ExportError
 from tests.helpers import assert_deploys, export, snr
 

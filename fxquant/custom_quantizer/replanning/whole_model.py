@@ -7,8 +7,8 @@ from torch import fx, nn
 
 from fxquant.config import Config
 from fxquant.custom_quantizer.backends import Backend
-from fxquant.custom_quantizer.missed import after_loading
-from fxquant.custom_quantizer.record import Record
+from fxquant.custom_quantizer.preparation import Preparation, preparation_of
+from fxquant.custom_quantizer.uncalibrated import after_loading
 from fxquant.errors import ConfigError
 from fxquant.graph.sources import GRAPH_STATE
 from fxquant.graph.traced import TracedModule
@@ -23,22 +23,24 @@ _LAYER_STATE = ("bn", "fused_activation", "sites", "output_axis", "bias_bit", "o
 
 @dataclass(frozen=True)
 class Preparer:
-    """The function that prepares a model in place, and those of its arguments that are code, which no record holds."""
+    """The function that prepares a model in place, and those of its arguments that are code, which are not saved."""
 
     function: Callable[[nn.Module, Backend, Config, fx.Tracer | None, bool], None]
     passes: tuple[Callable[..., object], ...] = ()
     tracer: fx.Tracer | None = None
 
-    def prepare_again(self, model: nn.Module, record: Record, config: Config) -> None:
+    def prepare_again(self, model: nn.Module, earlier: Preparation | None = None, config: Config | None = None) -> None:
         """Replace all quantizers of ``model`` by new ones without ranges. Its own modules and tensors stay."""
-        if record.custom_code and not (self.passes or self.tracer):
+        earlier = earlier or preparation_of(model)
+        config = config or earlier.rules.config
+        if earlier.custom_code and not (self.passes or self.tracer):
             raise ConfigError(
-                f"The model has to be prepared anew, and its {' and '.join(record.custom_code)} did not survive "
+                f"The model has to be prepared anew, and its {' and '.join(earlier.custom_code)} did not survive "
                 "pickling. Pass it between processes with fxquant.save and fxquant.load."
             )
         _unprepare(model)
-        config = replace(config, passes=self.passes, batch_norm="merged" if record.merged_bn else config.batch_norm)
-        self.function(model, record.rules.backend, config, self.tracer, record.freeze_bn)
+        config = replace(config, passes=self.passes, batch_norm="merged" if earlier.merged_bn else config.batch_norm)
+        self.function(model, earlier.rules.backend, config, self.tracer, earlier.freeze_bn)
 
     def __deepcopy__(self, memo: object) -> "Preparer":
         return self
@@ -47,15 +49,16 @@ class Preparer:
         return Preparer, (self.function,)
 
 
-def preparing_added(module: nn.Module) -> list[str]:
+def inserted_children(module: nn.Module) -> list[str]:
     """Return the names of the children that preparing has given to ``module``."""
     own = _LAYER_CHILDREN if isinstance(module, QuantizedLayer) else ()
     return [name for name, child in module._modules.items() if is_inserted(child) or name in own]
 
 
 def _unprepare(model: nn.Module) -> None:
+    """Take out of ``model`` all that preparing put in."""
     for module in list(model.modules()):
-        for name in preparing_added(module):
+        for name in inserted_children(module):
             del module._modules[name]
     for module in model.modules():
         state, names = vars(module), [*_CAPTURE_STATE]

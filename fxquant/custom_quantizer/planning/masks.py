@@ -1,4 +1,7 @@
-"""Follows masks through a graph: forward from where a sentinel can enter, and backward from what reads it."""
+"""Follows masks through a graph: forward from where a sentinel can enter, and backward from what reads it.
+
+A sentinel is the value that marks a masked position, such as -inf or -1e9.
+"""
 
 import enum
 from collections.abc import Iterable
@@ -8,8 +11,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxquant.custom_quantizer.plan import TensorPlan
-from fxquant.graph.region import Region
-from fxquant.kinds import ALIASING, ARITHMETIC, PRODUCTS, Kind
+from fxquant.custom_quantizer.planning.view import RegionView
+from fxquant.kinds import ALIASING, ARITHMETIC, PRODUCTS, RECTIFIERS, Kind
 from fxquant.observer.masks import SENTINEL, Masks
 
 _MILD_SENTINEL = 100.0  # Swin's, which is enough before a softmax.
@@ -18,7 +21,6 @@ _TESTS = {"eq", "ne", "lt", "le", "gt", "ge", "bool", "isinf", "isneginf", "isna
 _BOUNDED = {"exp", "sigmoid", "tanh", "sin", "cos", "argmax", "argmin", "zeros_like", "ones_like", "new_zeros"}
 _BOUNDED |= {"hardsigmoid", "hardtanh"}
 _MIXING = {*PRODUCTS, Kind.NORM, Kind.BATCH_NORM}
-_RECTIFIERS = (Kind.RELU, Kind.RELU6)
 
 
 class _Origin(enum.IntEnum):
@@ -40,15 +42,14 @@ class _Use(enum.Flag):
 
 
 class MaskFlow:
-    """Says of each tensor of a region what its quantizer must do about masks."""
+    """Decides for each tensor of a graph what its quantizer must do about masks."""
 
-    def __init__(self, region: Region, kinds: dict[fx.Node, Kind | None]) -> None:
-        self.region, self.kinds = region, kinds
-        self.nodes = {node.name: node for node in region.graph.nodes}
+    def __init__(self, graph: RegionView) -> None:
+        self.graph, self.region, self.nodes = graph, graph.region, graph.by_name
         self.origins: dict[fx.Node, _Origin] = {}
         for node in self.nodes.values():
             self.origins[node] = self._origin(node)
-            if region.is_in_place(node):
+            if self.region.is_in_place(node):
                 self._write_back(node)
         self.uses: dict[fx.Node, _Use] = {}
         for node in reversed(self.nodes.values()):
@@ -91,23 +92,23 @@ class MaskFlow:
     def has_no_range(self, node: fx.Node) -> bool:
         """Return whether a calibration table must leave out a result that has no quantizer."""
         treatment = self.treatment(node, node.users)
-        adds_a_mask = treatment is Masks.POSSIBLE and self.kinds[node] is Kind.MATMUL
+        adds_a_mask = treatment is Masks.POSSIBLE and self.graph.kind(node) is Kind.MATMUL
         return treatment is Masks.KEPT or self.origins[node] is _Origin.YES or adds_a_mask
 
     def _multiplies(self, reader: fx.Node, node: fx.Node) -> bool:
-        return self.kinds[reader] in PRODUCTS and node in self.region.operands(reader)
+        return self.graph.kind(reader) in PRODUCTS and node in self.graph.operands(reader)
 
     def _origin(self, node: fx.Node) -> _Origin:
-        kind, name, module = self.kinds[node], _function_name(node), self.region.called(node)
+        """Return whether the result of a node holds sentinels, given the origins of all nodes before it."""
+        kind, name, module = self.graph.kind(node), self.graph.spelling(node), self.region.called(node)
         if node.op == "get_attr":
             read_as_weight = all(self._multiplies(user, node) for user in node.users)
             return _Origin.NO if read_as_weight else _of_constant(self.region.fetch(node))
         if kind is Kind.MATMUL and "add" in name and isinstance(node.args[0], fx.Node):  # addmm and baddbmm
             return _Origin.NO if node.kwargs.get("beta") == 0 else self.origins[node.args[0]]
-        if kind in (*_MIXING, *_RECTIFIERS, Kind.METADATA) or name in _TESTS:
+        if kind in (*_MIXING, *RECTIFIERS, Kind.METADATA) or name in _TESTS:
             return _Origin.NO
-        spelling = name or (type(module).__name__.lower() if kind else "")
-        if spelling in _BOUNDED or (kind is Kind.SOFTMAX and "log" not in spelling):
+        if name in _BOUNDED or (kind is Kind.SOFTMAX and "log" not in name):
             return _Origin.NO
         if isinstance(module, nn.ConstantPad1d | nn.ConstantPad2d | nn.ConstantPad3d):
             own = _of_constant(module.value)
@@ -129,7 +130,7 @@ class MaskFlow:
         target = node.args[0] if node.args else None
         while isinstance(target, fx.Node) and target in self.region.volatile:
             self.origins[target] = max(self.origins[target], self.origins[node])
-            target = target.args[0] if self.kinds[target] in ALIASING and target.args else None
+            target = target.args[0] if self.graph.kind(target) in ALIASING and target.args else None
 
     def _use(self, node: fx.Node, readers: Iterable[fx.Node]) -> _Use:
         use = _Use.NONE
@@ -138,7 +139,8 @@ class MaskFlow:
         return use
 
     def _use_by(self, node: fx.Node, reader: fx.Node) -> _Use:
-        kind, later = self.kinds[reader], self.uses[reader]
+        """Return what ``reader``, and all that follows it, does with the sentinels of ``node``."""
+        kind, later = self.graph.kind(reader), self.uses[reader]
         if kind is Kind.METADATA:
             return _Use.NONE
         if kind in (Kind.ATTENTION, Kind.MATMUL) and not self._multiplies(reader, node):
@@ -149,9 +151,9 @@ class MaskFlow:
             return _Use.MIXED
         if kind is Kind.SOFTMAX:
             return _Use.SOFTMAX
-        if kind in _RECTIFIERS:
+        if kind in RECTIFIERS:
             return _Use.OUTRANKED
-        if kind is Kind.ACTIVATION:  # The lowest code does not close a gate.
+        if kind is Kind.ACTIVATION:  # A sigmoid of the lowest code is not zero.
             return _Use.OTHER
         if kind is Kind.MAX_POOL:  # A window that is all masked passes its sentinel on.
             return later & ~_Use.MIXED | _Use.OUTRANKED
@@ -161,11 +163,6 @@ class MaskFlow:
             return later & _Use.SOFTMAX | _Use.OTHER
         # Added to other values, or put beside them, the lowest code of one grid is no longer the lowest.
         return later & ~_Use.OUTRANKED | _Use.OTHER if _Use.OUTRANKED in later else later
-
-
-def _function_name(node: fx.Node) -> str:
-    called = node.op in ("call_function", "call_method")
-    return str(getattr(node.target, "__name__", node.target)).strip("_") if called else ""
 
 
 def _of_constant(value: object) -> _Origin:

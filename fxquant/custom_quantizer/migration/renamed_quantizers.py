@@ -1,4 +1,4 @@
-"""Knows an activation quantizer by the layers beside it, so that its range finds it under another name.
+"""Recognizes an activation quantizer by the layers beside it, so that its saved range finds it under another name.
 
 A graph names a quantizer after a node, such as "getitem_2", and holds it in the module that was traced. An edit or a
 new version of a library can renumber the nodes, or move a layer into another graph, into untraced code or out of it.
@@ -12,7 +12,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from fxquant.custom_quantizer.sites import layer_key
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.graph import places
 from fxquant.graph.traced import live_regions
@@ -23,6 +22,8 @@ from fxquant.utils.modules import join
 
 
 class Role(NamedTuple):
+    """The position of a quantizer beside one layer."""
+
     side: str  # "input", or "output" with what is fused before it, as in "output + bn + relu".
     layer: str
     codes: str  # Such as "-128..127". It is empty for a range observer.
@@ -38,7 +39,7 @@ def roles_of(model: nn.Module) -> Roles:
     calls = _graph_calls(model)
     names = {module: path for path, module in model.named_modules()}
     for layer in names:
-        for side, module in _beside(layer, calls) if isinstance(layer, QuantizedLayer) else ():
+        for side, module in _quantizers_beside(layer, calls) if isinstance(layer, QuantizedLayer) else ():
             grid = f"{module.quant_min}..{module.quant_max}" if isinstance(module, FakeQuantize) else ""
             found[names[module]].append(Role(side, names[layer], grid))
     return dict(found)
@@ -59,7 +60,7 @@ def _graph_calls(model: nn.Module) -> _Calls:
     return dict(calls)
 
 
-def _beside(layer: QuantizedLayer, calls: _Calls) -> Iterator[tuple[str, nn.Module]]:
+def _quantizers_beside(layer: QuantizedLayer, calls: _Calls) -> Iterator[tuple[str, nn.Module]]:
     """Yield the quantizers and range observers before and after the one call of a layer."""
     sites = list(layer.sites.children()) if layer.sites is not None and layer not in calls else []
     sites = [site for site in sites if site.calibrated] or sites
@@ -79,15 +80,15 @@ def _beside(layer: QuantizedLayer, calls: _Calls) -> Iterator[tuple[str, nn.Modu
 def follow_roles(state: Mapping[str, Tensor], saved: Roles, model: nn.Module, exactly: bool) -> dict[str, Tensor]:
     """Return ``state``, whose quantizers had the ``saved`` roles, with the names that those roles have in ``model``.
 
-    A quantizer that takes over from several needs ``exactly`` the same state in all of them, or else takes that of an
-    input. One that gets no state is left out.
+    One quantizer may take over from several. With ``exactly``, all of those must have had the same state; without, it
+    takes that of a layer's input. A quantizer that gets no state is left out.
     """
-    holders = {role: name for name, roles in saved.items() for role in roles}
+    names_by_role = {role: name for name, roles in saved.items() for role in roles}
     states = _states_of(state, saved)
-    made = _make_sites(model, state, holders)
+    made = _make_sites(model, state, names_by_role)
     now, moves = roles_of(model), dict[str, str | None]()
     for name, roles in now.items():
-        sources = [holders[role] for role in sorted(roles) if role in holders]
+        sources = [names_by_role[role] for role in sorted(roles) if role in names_by_role]
         if name in sources:
             continue
         usable = [each for each in sources if _can_move(states[each], model.get_submodule(name))]
@@ -106,6 +107,7 @@ def follow_roles(state: Mapping[str, Tensor], saved: Roles, model: nn.Module, ex
 
 
 def _states_of(state: Mapping[str, Tensor], saved: Roles) -> dict[str, dict[str, Tensor]]:
+    """Return the part of ``state`` that belongs to each of the ``saved`` quantizers."""
     states: dict[str, dict[str, Tensor]] = {name: {} for name in saved}
     for key, value in state.items():
         name = key.rpartition(".")[0]
@@ -116,20 +118,20 @@ def _states_of(state: Mapping[str, Tensor], saved: Roles) -> dict[str, dict[str,
     return states
 
 
-def _make_sites(model: nn.Module, state: Mapping[str, Tensor], holders: Mapping[Role, str]) -> list[str]:
+def _make_sites(model: nn.Module, state: Mapping[str, Tensor], names_by_role: Mapping[Role, str]) -> list[str]:
     """Give a site to each layer that has left a graph, and return their names. It will serve the layer's one call."""
-    traced = {role.layer for role, name in holders.items() if role.side == "input" and "@" not in name}
+    traced = {role.layer for role, name in names_by_role.items() if role.side == "input" and "@" not in name}
     traced -= {key.partition(".sites.")[0] for key in state if ".sites." in key}
     calls, made = _graph_calls(model), []
     for path, layer in list(model.named_modules()):
         if path in traced and isinstance(layer, QuantizedLayer) and layer.sites is not None and layer not in calls:
-            layer.sites.site(name := layer_key(layer).name(0))
+            layer.sites.site(name := layer.sites.key.name(0))
             made.append(join(path, "sites", name))
     return made
 
 
 def _can_move(state: Mapping[str, Tensor], target: nn.Module) -> bool:
-    """Return whether the factors per channel in a state, if it has any, would still cancel in ``target``."""
+    """Return whether a state's smoothing scales or equalization factors, if any, would still cancel in ``target``."""
     names = {FORMAT_1_BUFFERS.get(name, name) for name in state}
     if "input_factor" in names or "smoothing_scale" not in names:
         return "input_factor" not in names

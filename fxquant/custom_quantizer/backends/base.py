@@ -1,33 +1,12 @@
-"""What a backend is: a table of what a runtime can compute in integers, and of where it rounds."""
+"""A backend is a table of what a runtime computes in integers. The values that many backends share are here too."""
 
-import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fxquant.config import QuantizerSettings
 from fxquant.formats import FORMATS
+from fxquant.fusion_rules import REARRANGING
 from fxquant.kinds import PRODUCTS, Kind
 from fxquant.scheme import QuantizeScheme
-
-
-class BackendType(str, enum.Enum):
-    """The built-in backends. Wherever one is taken, its name in any case works too."""
-
-    Tensorrt = "Tensorrt"
-    Tensorrt_DLA = "Tensorrt_DLA"
-    ONNXRuntime = "ONNXRuntime"
-    OPENVINO = "OPENVINO"
-    QDQ = "QDQ"
-    Academic = "Academic"
-    Academic_NLP = "Academic_NLP"
-    Tensorrt_NLP = "Tensorrt_NLP"
-    SNPE = "SNPE"
-    PPLW8A16 = "PPLW8A16"
-    PPLCUDA = "PPLCUDA"
-    Vitis = "Vitis"
-    Tengine_u8 = "Tengine_u8"
-    NNIE = "NNIE"
-    STPU = "STPU"
-    ONNX_QNN = "ONNX_QNN"
 
 
 @dataclass(frozen=True)
@@ -39,18 +18,18 @@ class Limits:
     unsigned: bool = True
     per_channel: bool = True
     lowest_code: bool = True  # Whether a signed code may be -2^(bit-1).
-    numbers: tuple[str, ...] = ("int",)
+    numbers: tuple[str, ...] = ("int",)  # The number formats, by their keys in FORMATS.
     blocks: bool = False
     fixed: tuple[str, ...] = ()  # The keys of the scheme that must stay as the backend has them.
 
     def violation(self, scheme: QuantizeScheme, default: QuantizeScheme) -> str | None:
-        """The setting to change, if ``scheme`` is out of reach."""
+        """Return the settings to change if the runtime cannot run ``scheme``. ``default`` is the backend's own."""
         faults = {
             f"'bit' to {self.max_bit} or less": scheme.bit > self.max_bit,
             "'symmetry' to True": not scheme.symmetry and not self.asymmetric,
             "'unsigned' to False": scheme.unsigned and not self.unsigned,
             "'per_channel' to False": scheme.per_channel and not self.per_channel,
-            f"'number' to {self.numbers[0]!r}": scheme.number not in self.numbers,
+            f"'number' to {self.numbers[0]!r}": scheme.format not in map(FORMATS.get, self.numbers),
             "'block_size' to 0": scheme.block_size and not self.blocks,
         }
         for key in self.fixed:
@@ -70,15 +49,11 @@ class Backend:
     activation: QuantizerSettings
     weight_limits: Limits = _ANYTHING
     activation_limits: Limits = _ANYTHING
-    # Kinds whose operands are quantized, and kinds whose results are.
-    inputs: frozenset[Kind] = PRODUCTS
-    outputs: frozenset[Kind] = frozenset()
-    # Kinds that run in integers between two layers, if their operands are integers already.
-    propagates: frozenset[Kind] = frozenset()
-    # Kinds whose result keeps the grid of their operands.
-    shares_scale: frozenset[Kind] = frozenset()
-    # Kinds that fuse with a following add, if its other operand is quantized.
-    residual: frozenset[Kind] = frozenset()
+    inputs: frozenset[Kind] = PRODUCTS  # The kinds whose operands are quantized.
+    outputs: frozenset[Kind] = frozenset()  # The kinds whose results are quantized.
+    propagates: frozenset[Kind] = frozenset()  # Between two layers, these run in integers if their operands are.
+    shares_scale: frozenset[Kind] = frozenset()  # The kinds whose result keeps the grid of their operands.
+    residual: frozenset[Kind] = frozenset()  # The layers that fuse with a sum whose other operand is quantized.
     folds: bool = True  # BN, constant scales and shifts, and ReLU fuse into the layer before them.
     bias_bit: int = 0  # 32 for the accumulator's grid, 8 for a power-of-two grid of its own, 0 for float.
     patch_products: bool = False  # A patch embedding runs as a matrix product.
@@ -87,6 +62,36 @@ class Backend:
     table: bool = False  # A calibration table is written, and needs a range for every tensor.
     writers: tuple[str, ...] = ()  # The formats to write besides the Q/DQ graph.
     opset: int = 17  # The default. TensorRT 8.6 knows no later one.
-    qdq_suffix: str = ""  # Where the Q/DQ graph goes, if a writer takes its usual name.
+    qdq_suffix: str = ""  # The suffix of the Q/DQ graph's file, if a writer takes its usual name.
     float_weights: bool = False  # The Q/DQ graph holds float weights and quantizes them, instead of their codes.
     rounds_float_layers: bool = False  # The runtime quantizes a float layer between a DQ and a Q, unless it is hidden.
+
+
+WEIGHT = QuantizerSettings(
+    QuantizeScheme(per_channel=True, symmetric_range=True), "MinMaxObserver", "TrackingFakeQuantize"
+)
+ACTIVATION = QuantizerSettings(QuantizeScheme(), "HistogramMSEObserver", "LearnableFakeQuantize")
+UINT8_WEIGHT = replace(WEIGHT, scheme=QuantizeScheme(symmetry=False))
+UINT8_ACTIVATION = replace(ACTIVATION, scheme=QuantizeScheme(symmetry=False))
+
+INT8 = Limits(max_bit=8, asymmetric=False, unsigned=False)
+INT8_PER_TENSOR = replace(INT8, per_channel=False)
+ANY8_PER_TENSOR = Limits(max_bit=8, per_channel=False)
+
+# The kinds that MQBench quantizes on every accelerator, and all those that an integer-only one runs.
+BASE_KINDS = PRODUCTS | {Kind.ADD, Kind.MUL, Kind.AVG_POOL, Kind.MAX_POOL, Kind.UPSAMPLE, Kind.RESIZE, Kind.BATCH_NORM}
+EVERY_KIND = BASE_KINDS | {Kind.ACTIVATION, Kind.CONCAT}
+
+
+def accelerator(
+    name: str,
+    weight: QuantizerSettings,
+    activation: QuantizerSettings,
+    limits: Limits,
+    writer: str,
+    kinds: frozenset[Kind] = BASE_KINDS,
+    bias_bit: int = 0,
+) -> Backend:
+    """Return the table of a runtime that keeps the operands and the results of ``kinds`` in integers."""
+    table = Backend(name, weight, activation, limits, replace(limits, per_channel=False), inputs=kinds, outputs=kinds)
+    return replace(table, shares_scale=REARRANGING, bias_bit=bias_bit, writers=(writer,))

@@ -8,15 +8,16 @@ planned. The region then runs variants of its graph, and new layers stay in floa
 import functools
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TypeVar
 
 from torch import nn
 
-from fxquant.custom_quantizer.missed import mark_missed
 from fxquant.custom_quantizer.pipeline import Placement, quantize_capture
-from fxquant.custom_quantizer.plan import Plan
-from fxquant.custom_quantizer.pool import Pool
-from fxquant.custom_quantizer.rules import Rules
+from fxquant.custom_quantizer.plan import OpPlan, Plan, TensorPlan, Untraced
+from fxquant.custom_quantizer.planning.products import is_layer
+from fxquant.custom_quantizer.quantizer_cache import QuantizerCache
+from fxquant.custom_quantizer.rules import Rules, is_under
+from fxquant.custom_quantizer.uncalibrated import mark_uncalibrated
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.graph.capture import Capture, Explorer
 from fxquant.graph.factors import drop_broken_factors
@@ -29,22 +30,23 @@ from fxquant.graph.simplify import simplify
 from fxquant.graph.sources import replace_graph_modules
 from fxquant.graph.traced import go_live, install
 from fxquant.graph.tracer import CONSTANT
-from fxquant.kinds import LAYERS
 from fxquant.nn import QuantizedLayer
 from fxquant.nn.ranges import quantizers
 from fxquant.nn.switches import Switch, SwitchKeeper
 from fxquant.observer import RangeObserver
 from fxquant.utils.modules import has_hooks, hooks_set_aside, is_inserted, join, own_modules, user_class
 
+_Row = TypeVar("_Row", bound=OpPlan | TensorPlan | Untraced)
+
 
 @dataclass
 class Replanner:
-    """Belongs to one region. ``revision`` is what has become of its part of the model's plan."""
+    """Plans one region again when it is called. ``revision`` is what has become of its part of the model's plan."""
 
     rules: Rules
-    pool: Pool
+    cache: QuantizerCache
     edges: set[str] | None  # None if the region's graph shows them.
-    exposed: bool
+    exposed: bool  # Whether untraced code can call the region's module.
     revision: Plan | None = None
     untouched: frozenset[str] = frozenset()  # The paths beneath the region whose plan still is the first one.
 
@@ -52,7 +54,7 @@ class Replanner:
     def of(cls, found: Capture, rules: Rules, placement: Placement, region: Region) -> "Replanner":
         whole = region.module is found.model and not region.path and not found.python
         edges = None if whole else placement.edges
-        return cls(rules, placement.pools[region.module], edges, region.module in found.exposed)
+        return cls(rules, placement.caches[region.module], edges, region.module in found.exposed)
 
     def __call__(self, live: LiveRegion) -> None:
         root, known = live.root, set(live.modules.values())
@@ -82,7 +84,7 @@ class Replanner:
         switch, had_ranges = switch_of(root), any(each.calibrated for each in quantizers(root).values())
         _take_over(live)
         before = set(root.modules())
-        self.pool.release(set(own_modules(root).values()))
+        self.cache.release(set(own_modules(root).values()))
         for module in found.paths:
             if isinstance(module, QuantizedLayer):
                 module.unfuse()
@@ -92,13 +94,13 @@ class Replanner:
         explorer.list_python()
         for each in found.regions:
             simplify(each)
-        plan = quantize_capture(found, self.rules, placement := Placement({root: self.pool}, self.edges))
+        plan = quantize_capture(found, self.rules, placement := Placement({root: self.cache}, self.edges))
         drop_broken_factors(region)
         for name, module in root.named_modules():
             if module not in before and isinstance(module, FakeQuantize | RangeObserver | SwitchKeeper):
                 switch.apply(module)
             if had_ranges and isinstance(module, FakeQuantize) and not module.without_range:
-                mark_missed(module, loaded=False, prefix=join(live.path, name))
+                mark_uncalibrated(module, loaded=False, prefix=join(live.path, name))
         read = {node.target for node in region.graph.nodes if node.op == "get_attr"}
         for name in [name for name in root._buffers if name.startswith(CONSTANT) and name not in read]:
             delattr(root, name)
@@ -131,11 +133,11 @@ def _take_over(live: LiveRegion) -> None:
 
 
 def _hides_layers(module: nn.Module, found: Capture, known: set[nn.Module]) -> bool:
-    """Whether code that is untraced now, or an adapter with layers of its own, calls layers that were quantized."""
+    """Return whether code that is untraced now, or an adapter with layers of its own, calls quantized layers."""
     is_new_code = module not in known and user_class(module).forward not in (nn.Module.forward, nn.Sequential.forward)
     if not (is_new_code or module in found.obstacles):
         return False
-    layers = [each for each in module.modules() if (op := module_op(each)) and op.kind in LAYERS]
+    layers = [each for each in module.modules() if is_layer(each)]
     old = [each for each in layers if each in known]
     return bool(old) and (module in found.obstacles or has_hooks(module) or len(old) < len(layers))
 
@@ -143,10 +145,7 @@ def _hides_layers(module: nn.Module, found: Capture, known: set[nn.Module]) -> b
 def _revised(plan: Plan, path: str, untouched: Collection[str], part: Plan) -> Plan:
     """Return ``plan`` with ``part`` in place of all that is under ``path`` and not under one of ``untouched``."""
 
-    def is_under(name: str, parent: str) -> bool:
-        return not parent or name == parent or name.startswith(f"{parent}.")
-
-    def spliced(rows: tuple[Any, ...], new: tuple[Any, ...]) -> tuple[Any, ...]:
+    def spliced(rows: tuple[_Row, ...], new: tuple[_Row, ...]) -> tuple[_Row, ...]:
         stale = [is_under(row.name, path) and not any(is_under(row.name, each) for each in untouched) for row in rows]
         first = stale.index(True) if any(stale) else len(rows)
         later = (row for row, is_stale in zip(rows[first:], stale[first:], strict=True) if not is_stale)
@@ -157,9 +156,9 @@ def _revised(plan: Plan, path: str, untouched: Collection[str], part: Plan) -> P
 
 
 def switch_of(root: nn.Module) -> Switch:
-    """The state of the switches, for the quantizers that are about to be made."""
-    model = next((each for each in root.modules() if isinstance(each, FakeQuantize) and not each.for_weight), None)
-    model = model or next((each for each in root.modules() if isinstance(each, FakeQuantize)), None)
-    if model is None:
+    """Return the state of the switches, for the quantizers that are about to be made."""
+    found = [each for each in root.modules() if isinstance(each, FakeQuantize)]
+    if not found:
         return Switch(observe="", quantize="")
-    return Switch("" if model.observing else None, "" if model.quantizing else None, model.deferred)
+    first = next((each for each in found if not each.for_weight), found[0])
+    return Switch("" if first.observing else None, "" if first.quantizing else None, first.deferred)

@@ -19,7 +19,7 @@ from fxquant.graph.untraced import Call, is_checkpoint, running_frames
 _CALLS = frozenset({"CALL", "CALL_KW", "CALL_METHOD", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_FUNCTION_EX"})
 
 
-def migrate(state: dict[str, Tensor], prefix: str) -> None:
+def rename_sites(state: dict[str, Tensor], prefix: str) -> None:
     """Give the sites under ``prefix`` that have names of format 1 their present names, and a place."""
     pattern = re.compile(rf"{re.escape(prefix)}(\w+)@(\w*[^\W\d]\w*)((?:@[^.]*)?)(\..+)")
     keys = {key: found for key in state if (found := pattern.fullmatch(key))}
@@ -45,6 +45,7 @@ def _place(location: str) -> Place:
 
 
 def is_old(place: Place) -> bool:
+    """Return whether a place was made from a name of format 1."""
     return bool(place) and not place[0].code
 
 

@@ -1,6 +1,7 @@
 """Decides which site a call of untraced code belongs to, among those of one kind and one weight.
 
-The first rule that applies wins. A site that provably belongs to another call is never chosen.
+A call's place is the chain of the user's functions that led to it. The first rule that applies wins, and a site that
+provably belongs to another call is never chosen.
 
 1. The site at the very same place.
 2. A site of the same call, reached through another method, a wrapper or a checkpoint.
@@ -13,35 +14,24 @@ pass turns out to make exactly the calls that the sites were made for. If not, t
 
 import itertools
 from collections.abc import Sequence
-from typing import Protocol
 
-from fxquant.custom_quantizer import format1
+from fxquant.custom_quantizer.call_sites.site import Site
+from fxquant.custom_quantizer.migration import format1_sites
 from fxquant.errors import CalibrationError, CheckpointError, FxquantError
 from fxquant.graph import places
 from fxquant.graph.places import Place
 from fxquant.graph.untraced import Call
 
 
-class Candidate(Protocol):
-    place: Place
-    loaded: bool
-
-    @property
-    def label(self) -> str: ...
-
-    @property
-    def calibrated(self) -> bool: ...
-
-
 class Claims:
-    """The sites of one module that the calls of one pass have been given."""
+    """Records which of one module's sites the calls of one forward pass have been given."""
 
     def __init__(self, observing: bool) -> None:
         self.observing = observing
-        self.taken: dict[Candidate, Place] = {}
-        self._by_order: list[list[Candidate]] = []
+        self.taken: dict[Site, Place] = {}
+        self._by_order: list[list[Site]] = []
 
-    def find(self, sites: Sequence[Candidate], call: Call, weighted: bool) -> Candidate | None:
+    def find(self, sites: Sequence[Site], call: Call, weighted: bool) -> Site | None:
         """Return the site of ``call``, or None if it needs a new one. ``sites`` come in the order of their numbers."""
         place = call.place
         found = next((site for site in sites if self.taken.get(site) == place), None)
@@ -53,12 +43,12 @@ class Claims:
             self.taken.setdefault(found, place)
         return found
 
-    def _only_calibrated(self, sites: Sequence[Candidate], place: Place) -> Candidate | None:
+    def _only_calibrated(self, sites: Sequence[Site], place: Place) -> Site | None:
         free = (site for site in sites if site.calibrated and site not in self.taken)
         possible = [site for site in free if not places.are_different_calls(site.place, place)]
         return possible[0] if not self.observing and len(possible) == 1 else None
 
-    def _related(self, sites: Sequence[Candidate], call: Call) -> Candidate | None:
+    def _related(self, sites: Sequence[Site], call: Call) -> Site | None:
         place = call.place
         possible = [site for site in sites if not places.are_different_calls(site.place, place)]
         edited = [site for site in possible if _is_edited(site, call)]
@@ -90,24 +80,26 @@ class Claims:
     def keep(self) -> None:
         """Move the loaded sites whose source has changed to their new places."""
         for site, place in self.taken.items():
-            if site.loaded and place and (format1.is_old(site.place) or places.was_edited(site.place, place)):
+            if site.loaded and place and (format1_sites.is_old(site.place) or places.was_edited(site.place, place)):
                 site.place = place
 
 
-def _is_edited(site: Candidate, call: Call) -> bool:
+def _is_edited(site: Site, call: Call) -> bool:
+    """Return whether a site was loaded for a function on the way to ``call`` that has changed since."""
     if not site.loaded:
         return False
-    named = format1.is_old(site.place) and format1.name_match(site.place, call)
+    named = format1_sites.is_old(site.place) and format1_sites.name_match(site.place, call)
     return bool(named) or places.was_edited(site.place, call.place)
 
 
 def _likeness(saved: Place, call: Call) -> int:
-    if format1.is_old(saved):
-        return format1.name_match(saved, call)
+    """Return how many of the lines that lead to ``call`` read as they did at the ``saved`` place."""
+    if format1_sites.is_old(saved):
+        return format1_sites.name_match(saved, call)
     return len({step.text for step in saved if step.text} & {step.text for step in call.place})
 
 
-def _mismatch(sites: Sequence[Candidate], how_many: str) -> FxquantError:
+def _mismatch(sites: Sequence[Site], how_many: str) -> FxquantError:
     names = ", ".join(repr(site.label) for site in sites)
     facts = f"The model has ranges for {names}, but made {how_many} calls of that kind, and cannot tell which is which."
     if any(site.loaded for site in sites):

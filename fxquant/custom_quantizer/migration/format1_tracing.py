@@ -5,15 +5,13 @@ answer. Its ranges belong to that graph, with its folded BNs and rounded sums. S
 again. A buffer on the model carries the fact into the states that it saves.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from fxquant.custom_quantizer.again import Preparer
-from fxquant.custom_quantizer.plan import Untraced
-from fxquant.custom_quantizer.record import record_of
+from fxquant.custom_quantizer.plan import Plan, Untraced
 from fxquant.graph.ambient import is_ambient, keeping_answers
 from fxquant.graph.traced import rename_norm_keys
 from fxquant.utils.logger import logger
@@ -22,22 +20,24 @@ from fxquant.utils.modules import copy_model, device_of
 _MARK, _HOOK = "traced_as_in_format1", "_format1_tracing"
 
 
-def expect_traced_states(model: nn.Module, preparer: Preparer) -> None:
-    """Let ``model`` load such states, if it has a forward of that kind."""
-    if _ambient_forwards(model) and _HOOK not in vars(model):
-        hook = vars(model)[_HOOK] = _Hook(preparer)
+def expect_traced_states(model: nn.Module, plan: Plan, prepare_again: Callable[[nn.Module], None]) -> None:
+    """Let ``model`` load such states, if its plan has a forward of that kind."""
+    forwards = tuple(each for each in plan.untraced if is_ambient(each.reason))
+    if forwards and _HOOK not in vars(model):
+        hook = vars(model)[_HOOK] = _Hook(forwards, prepare_again)
         model.register_load_state_dict_pre_hook(hook)
 
 
 def trace_as_saved(model: nn.Module, state: dict[str, Tensor]) -> None:
-    """Do now to ``model`` what loading ``state`` would do to its layout."""
+    """Trace ``model`` again now, if loading ``state`` would do so."""
     if (hook := vars(model).get(_HOOK)) is not None:
         hook(model, state, "")
 
 
 @dataclass(frozen=True)
 class _Hook:
-    preparer: Preparer
+    forwards: tuple[Untraced, ...]
+    prepare_again: Callable[[nn.Module], None]
 
     def __call__(self, model: nn.Module, state: dict[str, Tensor], prefix: str, *details: object) -> None:
         keys = [key.removeprefix(prefix) for key in state if key.startswith(prefix)]
@@ -46,10 +46,7 @@ class _Hook:
                 "This state was saved from a graph that kept the first answer to something that can change: %s. The "
                 "model now runs that graph, and gives the outputs that it gave then. Make an optimizer after loading. "
                 "To have the answer change, quantize the float model again.",
-                "; ".join(
-                    f"{repr(each.name) if each.name else 'the model'}, as {each.reason}"
-                    for each in _ambient_forwards(model)
-                ),
+                "; ".join(f"{repr(x.name) if x.name else 'the model'}, as {x.reason}" for x in self.forwards),
             )
             self._trace(model)
             model.register_buffer(_MARK, torch.ones(1, dtype=torch.uint8, device=device_of(model)))
@@ -64,17 +61,12 @@ class _Hook:
         return _lacking_modules(trial, keys) < lacking
 
     def _trace(self, model: nn.Module) -> None:
-        record = record_of(model)
         with keeping_answers():
-            self.preparer.prepare_again(model, record, record.rules.config)
-
-
-def _ambient_forwards(model: nn.Module) -> list[Untraced]:
-    return [each for each in record_of(model).plan.untraced if is_ambient(each.reason)]
+            self.prepare_again(model)
 
 
 def _lacking_modules(model: nn.Module, keys: Iterable[str]) -> set[str]:
-    """Return the modules that ``keys`` name and ``model`` lacks, but for sites, which loading makes."""
+    """Return the modules that ``keys`` name and ``model`` lacks, other than call sites, which loading makes."""
     lacking = set()
     for path in {key.partition("@")[0].rpartition(".")[0] for key in keys}:
         try:

@@ -1,0 +1,22 @@
+"""ONNX Runtime on a CPU, whose integer kernels need a quantizer on their results too."""
+
+from dataclasses import replace
+
+from fxquant.custom_quantizer.backends.base import ANY8_PER_TENSOR, UINT8_ACTIVATION, WEIGHT, Backend, Limits
+from fxquant.fusion_rules import REARRANGING
+from fxquant.kinds import Kind
+
+BACKEND = Backend(
+    "ONNXRuntime",
+    replace(WEIGHT, scheme=replace(WEIGHT.scheme, bounded_pairs=True)),
+    UINT8_ACTIVATION,
+    weight_limits=Limits(max_bit=8),
+    activation_limits=ANY8_PER_TENSOR,
+    outputs=frozenset({Kind.CONV}),
+    propagates=frozenset({Kind.ADD, Kind.MUL, Kind.CONCAT, Kind.AVG_POOL, Kind.ACTIVATION}),
+    shares_scale=REARRANGING,
+    bias_bit=32,
+    patch_products=True,
+    rounds_float_layers=True,
+    opset=20,  # It has Gelu.
+)

@@ -1,0 +1,20 @@
+"""TensorRT on a GPU, from a Q/DQ graph or from a calibration table."""
+
+from dataclasses import replace
+
+from fxquant.custom_quantizer.backends.base import ACTIVATION, INT8, INT8_PER_TENSOR, WEIGHT, Backend
+from fxquant.fusion_rules import TENSORRT_QDQ
+from fxquant.kinds import Kind
+
+BACKEND = Backend(
+    "Tensorrt",
+    WEIGHT,
+    ACTIVATION,
+    weight_limits=replace(INT8, lowest_code=False, numbers=("int", "fp8"), blocks=True),
+    activation_limits=replace(INT8_PER_TENSOR, numbers=("int", "fp8")),
+    shares_scale=TENSORRT_QDQ.shares_scale,
+    residual=frozenset({Kind.CONV, Kind.DECONV}),
+    table=True,
+    writers=("tensorrt",),
+    float_weights=True,
+)

@@ -1,0 +1,90 @@
+"""One call site: its name, and the quantizers around its call.
+
+The name holds all that is needed to make the site again, so loading a state dict restores it. It is
+``<kind>@<number>``, or ``<kind>@<number>@<weight's name>@<channels>`` with dashes for dots. For a scheme with blocks
+the weight's other sizes follow. The number counts the calls of that kind and weight in the order in which they were
+first seen, so nothing in a name depends on the source.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from fxquant.custom_quantizer.backends import Backend
+from fxquant.custom_quantizer.factory import build_activation_quantizer, build_attention, build_weights
+from fxquant.custom_quantizer.plan import RANGE_SUFFIX, LocalPlan
+from fxquant.custom_quantizer.planning.products import OUTPUT_NAME, input_name
+from fxquant.fake_quantize import FakeQuantize
+from fxquant.graph import places
+from fxquant.kinds import Kind
+from fxquant.nn.ranges import quantizers
+from fxquant.observer import RangeObserver
+
+_OUTPUT_RANGE = f"output{RANGE_SUFFIX}"
+
+
+class Key(NamedTuple):
+    """What a site's name says besides its number. Only sites with equal keys can stand in for each other."""
+
+    kind: Kind
+    weight: str = ""  # The name of a functional call's weight.
+    shape: tuple[int, ...] = ()  # The weight's shape, with its output channels first.
+
+    @classmethod
+    def parse(cls, name: str) -> tuple["Key", int]:
+        """Return the key and the number in a site's name."""
+        kind, number, *weight = name.split("@")
+        return cls(Kind(kind), "".join(weight[:1]).replace("-", "."), tuple(map(int, weight[1:]))), int(number)
+
+    def name(self, number: int) -> str:
+        weight = (self.weight.replace(".", "-"), *self.shape) if self.weight else ()
+        return "@".join(map(str, (self.kind.value, number, *weight)))
+
+
+class Site(nn.Module):
+    """The quantizers around one call, and the place of that call in the user's code."""
+
+    def __init__(self, name: str, plan: LocalPlan, backend: Backend) -> None:
+        super().__init__()
+        self.key, self.number = Key.parse(name)
+        self.plan = op = plan.ops[0]
+        self.place: places.Place = ()
+        self.loaded = False  # Whether the place comes from a state dict, and so perhaps from other source.
+        if op.weight is not None:
+            self.weights = build_weights(op, backend, op.weight_owner or "")
+        # The saved state of an optimizer counts on this order of the children.
+        built = {tensor.name: build_activation_quantizer(tensor) for tensor in plan.tensors}
+        output = built.pop(OUTPUT_NAME, None)
+        self._modules.update(built)
+        if op.kind is Kind.ATTENTION and op.activation is not None:
+            self.attention = build_attention(op.activation)
+        if output is not None:
+            self.add_module(OUTPUT_NAME, output)
+        elif plan.ranges:
+            self.add_module(_OUTPUT_RANGE, RangeObserver())
+
+    @property
+    def label(self) -> str:
+        """The name that the plan shows, and by which a config selects the call."""
+        return self.plan.name
+
+    @property
+    def calibrated(self) -> bool:
+        return all(each.calibrated for each in quantizers(self).values())
+
+    def input(self, index: int) -> FakeQuantize | None:
+        """Return the quantizer of one operand, if it has one."""
+        quantizer = self._modules.get(input_name(index))
+        return quantizer if isinstance(quantizer, FakeQuantize) else None
+
+    def finish(self, result: Tensor) -> Tensor:
+        """Pass the call's result through its quantizer or range observer, if it has one."""
+        last = self._modules.get(OUTPUT_NAME) or self._modules.get(_OUTPUT_RANGE)
+        return result if last is None else last(result)
+
+    def get_extra_state(self) -> Tensor:
+        return places.to_tensor(self.place)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        if (place := places.from_tensor(state)) != self.place:
+            self.place, self.loaded = place, True

@@ -1,0 +1,136 @@
+"""Decides whether and how one layer or matrix product is quantized, in a graph and in untraced code alike."""
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from torch import nn
+
+from fxquant.custom_quantizer.plan import QUANTIZER_SUFFIX, LocalPlan, OpPlan, TensorPlan
+from fxquant.custom_quantizer.rules import Rules
+from fxquant.graph.ops import module_op
+from fxquant.kinds import LAYERS, Kind
+from fxquant.nn.layer_kinds import LAYER_CLASSES, LAYER_KINDS, layer_kind
+from fxquant.observer.masks import Masks
+
+_T = TypeVar("_T")
+_WEIGHT_AXES = {each.op_kind: each.weight_axis for each in LAYER_KINDS}
+OUTPUT_NAME = f"output{QUANTIZER_SUFFIX}"  # The quantizer on the result of a call in untraced code.
+
+
+@dataclass(frozen=True)
+class Product:
+    """All that the decisions depend on, for one layer or one call of a functional product."""
+
+    name: str
+    kind: Kind
+    owner: str  # The module whose rules apply: the one that holds the weight, or else the one that makes the call.
+    weight_shape: tuple[int, ...] = ()  # Output channels come first. It is empty if there is no weight.
+    weight_axis: int | None = None  # Where the weight itself has its output channels.
+    input_channels: tuple[int | None, int] = (None, 1)
+    is_functional: bool = True
+    is_edge: bool = False  # Whether it is among the model's first or last layers.
+    node: str | None = None
+    caller: str | None = None  # The module whose code makes the call. Excluding that excludes the call too.
+
+    @classmethod
+    def of_layer(cls, layer: nn.Module, path: str, edges: Container[str] = (), node: str | None = None) -> "Product":
+        """Describe the layer at ``path``, as ``node`` calls it if one is given."""
+        kind = layer_kind(layer)
+        shape = channels_first(kind.weight_shape, kind.weight_axis)
+        return cls(path, kind.op_kind, path, shape, kind.weight_axis, input_channels(layer), False, path in edges, node)
+
+    def activations(self, operands: Sequence[_T]) -> Sequence[_T]:
+        """Return the operands other than the weight."""
+        return operands[:1] if self.weight_shape else operands
+
+
+def is_layer(module: nn.Module) -> bool:
+    """Return whether the op table knows ``module`` as a layer that can be quantized."""
+    return (op := module_op(module)) is not None and op.kind in LAYERS
+
+
+def operand_axis(kind: Kind, rank: int) -> int | None:
+    """Return the output-channel axis of a constant second operand of ``rank``, or None if it is no weight."""
+    if kind is Kind.MATMUL:
+        return 1 if rank == 2 else None
+    return _WEIGHT_AXES.get(kind) if rank >= 2 else None
+
+
+def channels_first(shape: Sequence[int], axis: int) -> tuple[int, ...]:
+    """Return ``shape`` with ``axis`` moved to the front."""
+    return shape[axis], *shape[:axis], *shape[axis + 1 :]
+
+
+def input_channels(layer: nn.Module | None) -> tuple[int | None, int]:
+    """Return the channel axis of a layer's input, counted from the end, and its length."""
+    if not isinstance(layer, LAYER_CLASSES):
+        return None, 1
+    return layer_kind(layer).channel_axis, layer_kind(layer).input_channels
+
+
+def float_reason(rules: Rules, product: Product) -> str | None:
+    """Return why a product stays in float, or None if it is quantized."""
+    name, kind, shape = product.name, product.kind, product.weight_shape
+    settings = rules.settings(name, owner=product.owner)
+    block_size = settings.weight.scheme.block_size
+    if not shape and settings.weight_only:
+        return "it has no weight"
+    if shape and not _count_scales(shape, block_size):
+        return f"only a matrix whose inputs are a multiple of {block_size} has blocks"
+    if kind not in rules.backend.inputs:
+        return f"{rules.backend.name} has no integer {kind.value}"
+    if not shape and kind not in LAYERS and rules.config.quantizer.get("exclude_attention"):
+        return "excluded by exclude_attention"
+    function = kind.value if product.is_functional else ""
+    owners = (each for each in (product.caller, product.owner) if each is not None)
+    return next(filter(None, (rules.exclusion(name, function, product.node or "", owner=x) for x in owners)), None)
+
+
+def plan_product(rules: Rules, product: Product, reason: str | None) -> OpPlan:
+    """Return the plan of a product, which stays in float if there is a ``reason``."""
+    if reason:
+        return OpPlan(product.name, product.kind, product.node, reason=reason)
+    settings, shape = rules.settings(product.name, product.is_edge, owner=product.owner), product.weight_shape
+    return OpPlan(
+        product.name,
+        product.kind,
+        product.node,
+        weight=settings.weight if shape else None,
+        activation=settings.input,
+        axis=product.weight_axis,
+        channels=_count_scales(shape, settings.weight.scheme.block_size) if shape else 1,
+        weight_owner=product.owner if shape else None,
+        quantizes_result=not settings.weight_only and product.kind in rules.backend.outputs,
+    )
+
+
+def plan_call(rules: Rules, product: Product, op: OpPlan) -> LocalPlan:
+    """Return ``op`` with the tensors around one call of it in untraced code.
+
+    No graph shows where such a tensor comes from or goes, so each has a quantizer of its own and may hold a mask.
+    """
+    if op.activation is None:
+        return LocalPlan((op,))
+    settings = op.activation
+    axis, channels = product.input_channels if settings.scheme.per_channel else (None, 1)
+    rescaling = "weights" if product.weight_shape and axis is None else None
+    tensors = [
+        TensorPlan(input_name(index), settings, axis=axis, channels=channels, rescaling=rescaling, masks=Masks.UNLIKELY)
+        for index in product.activations(range(3 if product.kind is Kind.ATTENTION else 2))
+    ]
+    if op.quantizes_result:
+        tensors.append(TensorPlan(OUTPUT_NAME, settings, rescaling="output", masks=Masks.UNLIKELY))
+    return LocalPlan((op,), tuple(tensors), ("output",) if rules.backend.table and not op.quantizes_result else ())
+
+
+def input_name(index: int) -> str:
+    """Return the name of the quantizer on one operand of a call in untraced code."""
+    return f"input{index}{QUANTIZER_SUFFIX}"
+
+
+def _count_scales(shape: tuple[int, ...], block_size: int) -> int:
+    """Return how many channels or blocks a weight has, or zero if it cannot be cut into such blocks."""
+    if not block_size:
+        return shape[0]
+    return 0 if len(shape) != 2 or shape[1] % block_size else shape[0] * shape[1] // block_size
