@@ -16,13 +16,11 @@ from fxquant.custom_quantizer.registry import get_backend
 from fxquant.deploy.axes import DynamicAxes
 from fxquant.deploy.export import Export, export_marked
 from fxquant.deploy.file_set import QLINEAR_COPY, earlier_files, list_files
-from fxquant.deploy.half import to_half
 from fxquant.deploy.inputs import ExampleCall
-from fxquant.deploy.qdq import to_qdq
 from fxquant.deploy.state import with_state
 from fxquant.deploy.verification import Verification, verify_call
 from fxquant.deploy.verification.verify import check_float_model
-from fxquant.deploy.writers import WRITERS, Job
+from fxquant.deploy.writers import WRITERS, Job, write_qdq
 from fxquant.errors import ExportError, VerificationError, unknown
 from fxquant.nn.parts import standalone
 from fxquant.runtime import format_calibration_cache
@@ -129,10 +127,7 @@ def convert_deploy(
     )
     with staged(output_path, replacing=earlier_files(output_path, model_name)) as folder:
         job = Job(export.marked, folder, model_name, tensorrt_version, fp16, sizes=export.interface.sizes)
-        editor = to_qdq(export.marked, backend)
-        if fp16:
-            to_half(editor)
-        editor.save(job.path(f"{backend.qdq_suffix}.onnx"))
+        write_qdq(export.marked, backend, job.path(f"{backend.qdq_suffix}.onnx"), fp16)
         for name in backend.writers:
             WRITERS[name](job)
         list_files(path := job.path(".onnx"))
@@ -204,7 +199,7 @@ def convert_onnx(
     export = export_marked(model, call, **options)
     earlier = earlier_files(path.parent, path.stem) if path.suffix == ".onnx" else ()
     with staged(path.parent, replacing=earlier) as folder:
-        to_qdq(export.marked, backend).save(folder / path.name)
+        write_qdq(export.marked, backend, folder / path.name)
         verification = verify_call(model, folder / path.name, call, export.assumed) if export.interface.sizes else None
     for note in _notes(call, export, verification):
         logger.warning(note)

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from fxquant.deploy.axes import Size
-from fxquant.deploy.edit import Editor
 from fxquant.errors import ExportError
+from fxquant.runtime.editor import Editor
 
 _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[1])
 _FEW_VALUES = 1 << 18  # Inputs may grow to this many values, if twice the example has fewer.
@@ -125,8 +125,8 @@ def enforce(model: ir.Model, conditions: Sequence[Condition], sizes: Sequence[Si
     end.outputs[0].name, end.outputs[0].type, end.outputs[0].shape = name, result.type, result.shape
     graph.outputs[graph.outputs.index(result)] = end.outputs[0]
 
-    def op(kind: str, *operands: ir.Value, **attributes: object) -> ir.Value:
-        value = editor.add(end, f"size_check_{kind.lower()}", kind, *operands, **attributes)  # type: ignore[arg-type]
+    def op(kind: str, *operands: ir.Value, **attributes: int) -> ir.Value:
+        value = editor.add(end, f"size_check_{kind.lower()}", kind, *operands, **attributes)
         is_truth = kind in ("Not", "And", "Or") or kind.startswith(("Equal", "Less", "Greater"))
         value.type = ir.TensorType(ir.DataType.BOOL if is_truth else ir.DataType.INT64)
         return value

@@ -15,16 +15,16 @@ from torch import Tensor, nn
 from fxquant.custom_quantizer.record import backend_of
 from fxquant.deploy import interface
 from fxquant.deploy.axes import DynamicAxes, Size, input_sizes, named_axes, with_lengths
-from fxquant.deploy.cleanup import tidy
 from fxquant.deploy.conditions import Condition, declared_conditions, enforce, traced_conditions
-from fxquant.deploy.edit import Editor
 from fxquant.deploy.flat import Flat, ModelFails, attempt, export_copy, plain_modes, unquantized_copy
 from fxquant.deploy.inputs import ExampleCall, choose_names
 from fxquant.deploy.markers import MarkedModel, Recorder, Role
-from fxquant.deploy.opset import choose_opset, lower_opset
+from fxquant.deploy.passes.cleanup import clean_up
+from fxquant.deploy.passes.opset import choose_opset, lower_opset
 from fxquant.deploy.recurrent import RecurrentLayers
 from fxquant.deploy.state import growing_axes
 from fxquant.errors import ConfigError, ExportError, FxquantError
+from fxquant.runtime.onnx_files import save_model
 from fxquant.utils.trees import named_outputs
 
 
@@ -72,7 +72,7 @@ def export_marked(
         graph, conditions = _to_onnx(flat, inputs, list(outputs), sizes, version)
     marked = MarkedModel(graph, recorder.markers)
     labels = {(name, axis): size.label for name in outputs for axis, size in axes.get(name, {}).items()}
-    tidy(marked, {place: size.label for size in sizes for place in size.places} | labels)
+    clean_up(marked, {place: size.label for size in sizes for place in size.places} | labels)
     declared = declared_conditions(sizes)
     untried = [each for each in conditions if each.source and not (verified and any(each.violations(sizes, inputs)))]
     enforced = [each for each in untried if not each.follows_from(sizes)]
@@ -92,7 +92,7 @@ def export_float(model: nn.Module, call: ExampleCall, path: Path) -> None:
     recurrent = _recurrent_layers(flat)
     names = list(_named_outputs(flat, None)[0])
     recurrent.position = 0
-    Editor(_to_onnx(flat, call.inputs, names, [], 18)[0]).save(path)
+    save_model(_to_onnx(flat, call.inputs, names, [], 18)[0], path)
 
 
 def _named_outputs(flat: Flat, given: Sequence[str] | None) -> tuple[dict[str, Tensor], int]:

@@ -49,6 +49,12 @@ def _open(value: object, objects: bool) -> _Container | None:
     return None
 
 
+def children(value: object) -> dict[int | str, object] | None:
+    """Return the items that ``value`` holds directly, by position or name, or None if it is no container."""
+    container = _open(value, False)
+    return None if container is None else dict(zip(container.keys, container.items, strict=True))
+
+
 def holds(value: object, kinds: type | tuple[type, ...]) -> bool:
     """Return whether ``value`` is or refers to an instance of ``kinds``. Classes and modules are not searched."""
     pending, seen = [value], set()

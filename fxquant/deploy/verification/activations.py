@@ -14,11 +14,11 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from fxquant.deploy.edit import Editor
 from fxquant.deploy.verification.choices import Choices
 from fxquant.deploy.verification.simulation import Simulation, Step
 from fxquant.errors import EngineError
 from fxquant.runtime import Runner, create_runner
+from fxquant.runtime.onnx_files import save_model
 
 # Float error, relative to a tensor's largest value, and that of FP16.
 _ERROR, _HALF_ERROR = 3e-5, 4e-3
@@ -128,7 +128,7 @@ def _runner(model: ir.Model, extra_outputs: list[ir.Value]) -> Runner:
         for value in node.outputs:
             value.shape = None
     with tempfile.TemporaryDirectory(prefix="fxquant-") as folder:
-        Editor(model).save(path := Path(folder, "cut.onnx"))
+        save_model(model, path := Path(folder, "cut.onnx"))
         return create_runner(path, optimize=False, threads=torch.get_num_threads())
 
 

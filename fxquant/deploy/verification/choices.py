@@ -10,15 +10,19 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from fxquant.fusion_rules import RECTIFIERS
+from fxquant.kinds import ARITHMETIC, Kind
+from fxquant.runtime.operators import RESHAPING, kind_of
+
 _COMPARING = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal"}
 _RANKING = {"TopK", "ArgMax", "ArgMin"}
 _CHOOSING = _COMPARING | _RANKING | {"NonMaxSuppression", "Round", "Floor", "Ceil", "Sign", "Cast"}
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 # The share of values that a choice can change is no larger after one of these than before.
+_SHARE_KEEPING_KINDS = RESHAPING | ARITHMETIC | RECTIFIERS | {Kind.ACTIVATION, Kind.REPEAT, Kind.CONCAT}
 _SHARE_KEEPING = _CHOOSING - _RANKING - {"NonMaxSuppression"} | {
-    *("Where", "Add", "Sub", "Mul", "Div", "Neg", "Abs", "Not", "And", "Or", "Xor", "Min", "Max", "Pow", "Exp", "Log"),
-    *("Sqrt", "Relu", "Clip", "LeakyRelu", "Sigmoid", "Tanh", "QuantizeLinear", "DequantizeLinear", "Identity"),
-    *("Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Expand", "Concat"),
+    *("Where", "Neg", "Abs", "Not", "And", "Or", "Xor", "Min", "Max", "Pow", "Exp", "Log", "Sqrt"),
+    *("QuantizeLinear", "DequantizeLinear"),
 }
 
 
@@ -48,7 +52,8 @@ class Choices:
         shares: dict[ir.Value, float] = {}
         for node in self.graph:
             share = sum(shares.get(each, 0.0) for each in node.inputs if each is not None)
-            share = share if node.op_type in _SHARE_KEEPING else float(share > 0)
+            keeps = node.op_type in _SHARE_KEEPING or kind_of(node) in _SHARE_KEEPING_KINDS
+            share = share if keeps else float(share > 0)
             if node in self.nodes:
                 share += _share_near_ties(node, tensors, error)
             if share:

@@ -10,9 +10,9 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from fxquant.deploy.table_gaps import APART
-from fxquant.deploy.tensorrt import TABLE_NAMES
+from fxquant.deploy.passes.table_gaps import APART
 from fxquant.deploy.verification.activations import run
+from fxquant.deploy.writers.tensorrt import TABLE_NAMES
 from fxquant.runtime import create_runner, read_table, replay_table
 from fxquant.utils.metrics import OutputErrors
 

@@ -1,1 +1,0 @@
-from fxquant.deploy.passes.opset import choose_opset, lower_opset  # noqa: F401

@@ -1,1 +1,0 @@
-from fxquant.deploy.passes.table_gaps import APART  # noqa: F401

@@ -1,1 +1,0 @@
-from fxquant.deploy.writers.tensorrt import TABLE_NAMES  # noqa: F401
