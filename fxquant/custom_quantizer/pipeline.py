@@ -11,7 +11,7 @@ from fxquant.custom_quantizer.factory import equip_layer
 from fxquant.custom_quantizer.inserter import insert
 from fxquant.custom_quantizer.plan import OpPlan, Plan, TensorPlan, Untraced
 from fxquant.custom_quantizer.planning import layers
-from fxquant.custom_quantizer.planning.graphs import plan_graph
+from fxquant.custom_quantizer.planning.graphs import GraphPlanner
 from fxquant.custom_quantizer.planning.products import Product, is_layer
 from fxquant.custom_quantizer.planning.view import RegionView
 from fxquant.custom_quantizer.quantizer_cache import QuantizerCache
@@ -59,7 +59,7 @@ def quantize_capture(found: Capture, rules: Rules, placement: Placement) -> Plan
         for call, owner in wrap_opaque_functions(region, functools.partial(cache.attach, region)):
             call.sites = call._modules.get("sites") or FunctionSites(owner, rules).to(device)
             untraced.append(Untraced(join(owner, call.function.__name__), "it is an fx.wrap function"))
-        plan = plan_graph(RegionView(region, constants), rules, edges)
+        plan = GraphPlanner(RegionView(region, constants), rules, edges).plan()
         insert(region, plan, rules.backend, cache)
         ops += plan.ops
         tensors += [replace(tensor, name=join(region.path, tensor.name)) for tensor in plan.tensors]

@@ -26,18 +26,13 @@ def function_name(function: object) -> str:
     return op.kind.value if op else qualified_name(function)
 
 
-def runs_in_float(backend: Backend) -> bool:
-    """Return whether the runtime can compute an operation in float. TensorRT, which reads the tables, always can."""
-    return Kind.ADD not in backend.inputs or backend.table
-
-
 def highest_precision(backend: Backend, reason: str) -> dict[str, object] | None:
     """Return the entry of ``layers`` that computes an operation as exactly as the runtime can.
 
     That is float, with ``reason`` in the plan, or else the widest integers. None means that nothing is wider than
     the backend's default.
     """
-    if runs_in_float(backend):
+    if Kind.ADD not in backend.inputs or backend.table:  # TensorRT, which reads the tables, always has float.
         return {"exclude": reason}
     roles = (("w", backend.weight, backend.weight_limits), ("a", backend.activation, backend.activation_limits))
     return {f"{x}_qscheme": {"bit": most.max_bit} for x, own, most in roles if most.max_bit > own.scheme.bit} or None

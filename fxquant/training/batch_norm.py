@@ -1,4 +1,4 @@
-"""Freezing, merging and re-estimating the batch norms of a prepared model. All work in place."""
+"""Freezes, merges and re-estimates the batch norms of a prepared model, in place."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -24,6 +24,7 @@ from fxquant.utils.progress import with_progress
 
 
 def batch_norms(model: nn.Module) -> list[Any]:
+    """Return the batch norms that keep running statistics, of whichever class the op table knows as one."""
     return [m for m in model.modules() if (op := module_op(m)) and op.kind is Kind.BATCH_NORM and has_statistics(m)]
 
 
@@ -34,7 +35,7 @@ def freeze_bn(model: nn.Module) -> None:
         freeze(norm)
 
 
-def convert_merge_bn(model: nn.Module, **_: Any) -> None:
+def convert_merge_bn(model: nn.Module, **_: object) -> None:
     """Write each fused BN into its layer's weight and bias, and drop it. The model computes what it did in eval mode.
 
     A layer whose weight is tied or computed, or that untraced code can call, keeps its BN; export folds that anyway.
@@ -67,7 +68,7 @@ class _Estimating(nn.Module):
 
 
 def _estimating_class(original: type) -> type:
-    """Return ``_Estimating`` under the identity of a BN's class, so that a traced graph sees no change in the model."""
+    """Return an ``_Estimating`` class that passes for ``original``, so that no graph takes the model for changed."""
     return type(original.__name__, (_Estimating,), {"float_class": original})
 
 
@@ -93,7 +94,7 @@ def reestimate_bn(
             except Exception:
                 gather(None)  # The other ranks are waiting for this one.
                 raise
-            _pool(list(earlier), count)
+            _average_over_ranks(list(earlier), count)
         except BaseException:
             for norm, (_, mean, variance) in earlier.items():
                 norm.running_mean.copy_(mean)
@@ -105,7 +106,7 @@ def reestimate_bn(
                 vars(norm).pop("seen", None)
 
 
-def _pool(norms: list[Any], batches: int) -> None:
+def _average_over_ranks(norms: list[Any], batches: int) -> None:
     """Give each BN the average over all ranks, or raise on all ranks. A BN that no data reached is left alone."""
     mine = [(norm.seen, torch.stack([norm.running_mean, norm.running_var]).cpu().double()) for norm in norms]
     ranks = gather((batches, mine))

@@ -1,7 +1,5 @@
 """A loss that pulls the quantized model towards the float one (Hinton et al., 2015)."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -14,7 +12,10 @@ _KINDS = ("logits", "mse")
 
 
 class Distillation:
-    """``distill = Distillation(float_model)``, then ``loss = distill(model(x), x)``: the outputs, then their inputs.
+    """A loss that is called with the outputs of the quantized model, and then with the inputs that gave them.
+
+        distill = Distillation(float_model)
+        loss = distill(model(x), x)
 
     "logits" is T^2 KL(teacher || student) over the class ``axis``, at the ``temperature`` T. "mse", for anything
     else, is the squared error over the teacher's power. Several outputs are averaged. The teacher is copied.
@@ -28,7 +29,7 @@ class Distillation:
         self.teacher = copy_model(unwrap(teacher)).eval().requires_grad_(False)
         self.kind, self.temperature, self.axis = kind, temperature, axis
 
-    def __call__(self, outputs: Any, *args: Any, **kwargs: Any) -> Tensor:
+    def __call__(self, outputs: object, *args: object, **kwargs: object) -> Tensor:
         ours = float_tensors(outputs)
         if ours and device_of(self.teacher) != ours[0].device:
             self.teacher.to(ours[0].device)

@@ -1,4 +1,4 @@
-"""What an optimizer needs to know of quantizers."""
+"""Parameter groups for an optimizer, and a schedule for freezing BN statistics and ranges."""
 
 from typing import Any
 
@@ -10,16 +10,16 @@ from fxquant.nn.ranges import quantizers, synchronize
 from fxquant.training.batch_norm import freeze_bn
 
 
-def _of_quantizers(model: nn.Module) -> list[nn.Parameter]:
+def _quantizer_parameters(model: nn.Module) -> list[nn.Parameter]:
     return [parameter for quantizer in quantizers(model).values() for parameter in quantizer.parameters()]
 
 
 def parameter_groups(model: nn.Module, weight_decay: float, scale_lr: float | None = None) -> list[dict[str, Any]]:
-    """Groups for an optimizer. Scales and clips get ``scale_lr``, and no weight decay, which would shrink them.
+    """Return groups for an optimizer. Scales and clips get ``scale_lr`` and no weight decay, which would shrink them.
 
     Call it after calibrating, which makes the quantizers of untraced code.
     """
-    scales = dict.fromkeys(_of_quantizers(model))
+    scales = dict.fromkeys(_quantizer_parameters(model))
     groups: list[dict[str, Any]] = [
         {"params": [each for each in model.parameters() if each not in scales], "weight_decay": weight_decay},
         {"params": list(scales), "weight_decay": 0.0, **({} if scale_lr is None else {"lr": scale_lr})},
@@ -39,9 +39,9 @@ def freeze_at(
 
     ``start`` is the number of steps already taken, for a run that resumes.
     """
-    step, scales = start, _of_quantizers(model)
+    step, scales = start, _quantizer_parameters(model)
 
-    def act() -> None:
+    def freeze_if_due() -> None:
         if bn is not None and step == max(bn, start):
             freeze_bn(model)
         if ranges is not None and step == max(ranges, start):
@@ -49,13 +49,13 @@ def freeze_at(
             for quantizer in quantizers(model).values():
                 quantizer.disable_observer()
 
-    def before_step(*_: Any) -> None:
+    def before_step(*_: object) -> None:
         nonlocal step
         # They keep requires_grad, as DDP goes on waiting for their gradients.
         for scale in scales if ranges is not None and step >= ranges else ():
             scale.grad = None
         step += 1
-        act()
+        freeze_if_due()
 
-    act()
+    freeze_if_due()
     return optimizer.register_step_pre_hook(before_step)

@@ -1,7 +1,8 @@
-"""The backends by name. A built-in one is a line in ``BackendType``, and a file of that name that sets ``BACKEND``."""
+"""The backends by name. A built-in one is a ``Backend`` in any file of this package, and a line in ``BackendType``."""
 
 import enum
 import importlib
+import pkgutil
 
 from fxquant.custom_quantizer.backends.base import Backend, Limits
 from fxquant.errors import ConfigError, unknown
@@ -30,9 +31,9 @@ class BackendType(str, enum.Enum):
     ONNX_QNN = "ONNX_QNN"
 
 
-BACKENDS: dict[str, Backend] = {
-    each.value: importlib.import_module(f"{__name__}.{each.value.lower()}").BACKEND for each in BackendType
-}
+_MODULES = [importlib.import_module(f"{__name__}.{each.name}") for each in pkgutil.iter_modules(__path__)]
+_FOUND = {each.name: each for module in _MODULES for each in vars(module).values() if isinstance(each, Backend)}
+BACKENDS: dict[str, Backend] = {each.value: _FOUND[each.value] for each in BackendType}
 
 
 def register_backend(backend: Backend) -> None:

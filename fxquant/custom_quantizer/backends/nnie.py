@@ -8,4 +8,4 @@ from fxquant.scheme import QuantizeScheme
 
 _LOGARITHMIC = QuantizerSettings(QuantizeScheme(number="log"), "MinMaxObserver", "NNIEFakeQuantize")
 _LIMITS = replace(INT8_PER_TENSOR, numbers=("log",))
-BACKEND = replace(accelerator("NNIE", _LOGARITHMIC, _LOGARITHMIC, _LIMITS, "nnie"), outputs=frozenset())
+NNIE = replace(accelerator("NNIE", _LOGARITHMIC, _LOGARITHMIC, _LIMITS, "nnie"), outputs=frozenset())

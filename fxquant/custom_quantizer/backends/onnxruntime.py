@@ -5,8 +5,9 @@ from dataclasses import replace
 from fxquant.custom_quantizer.backends.base import ANY8_PER_TENSOR, UINT8_ACTIVATION, WEIGHT, Backend, Limits
 from fxquant.fusion_rules import REARRANGING
 from fxquant.kinds import Kind
+from fxquant.scheme import QuantizeScheme
 
-BACKEND = Backend(
+ONNXRUNTIME = Backend(
     "ONNXRuntime",
     replace(WEIGHT, scheme=replace(WEIGHT.scheme, bounded_pairs=True)),
     UINT8_ACTIVATION,
@@ -20,3 +21,6 @@ BACKEND = Backend(
     rounds_float_layers=True,
     opset=20,  # It has Gelu.
 )
+# Products of uint8 weights do not saturate. The bound applies if a config makes the weights symmetric.
+_QNN_WEIGHT = replace(WEIGHT, scheme=QuantizeScheme(symmetry=False, bounded_pairs=True))
+ONNX_QNN = replace(ONNXRUNTIME, name="ONNX_QNN", weight=_QNN_WEIGHT, writers=("qlinear",), qdq_suffix="_qdq")

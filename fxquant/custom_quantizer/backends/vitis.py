@@ -10,4 +10,4 @@ from fxquant.scheme import QuantizeScheme
 _WEIGHT = QuantizerSettings(QuantizeScheme(pot_scale=True), "MinMaxFloorObserver", "TqtFakeQuantize")
 _ACTIVATION = QuantizerSettings(QuantizeScheme(pot_scale=True, ties_up=True), "PoTModeObserver", "TqtFakeQuantize")
 _LIMITS = replace(INT8_PER_TENSOR, fixed=("pot_scale",))
-BACKEND = accelerator("Vitis", _WEIGHT, _ACTIVATION, _LIMITS, "vitis", BASE_KINDS | {Kind.CONCAT}, bias_bit=8)
+VITIS = accelerator("Vitis", _WEIGHT, _ACTIVATION, _LIMITS, "vitis", BASE_KINDS | {Kind.CONCAT}, bias_bit=8)

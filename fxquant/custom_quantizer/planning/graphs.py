@@ -9,14 +9,8 @@ from torch import fx
 from fxquant.config import QuantizerSettings
 from fxquant.custom_quantizer.plan import LocalPlan, OpPlan, TensorPlan
 from fxquant.custom_quantizer.planning.masks import MaskFlow
-from fxquant.custom_quantizer.planning.products import (
-    Product,
-    channels_first,
-    float_reason,
-    operand_axis,
-    plan_product,
-)
-from fxquant.custom_quantizer.planning.sharing import Demands, group_tensors
+from fxquant.custom_quantizer.planning.products import Product, channels_first, float_reason, operand_axis, plan_product
+from fxquant.custom_quantizer.planning.sharing import Demands, ScaleSharing
 from fxquant.custom_quantizer.planning.view import RegionView
 from fxquant.custom_quantizer.rules import LayerSettings, Rules, function_name
 from fxquant.fusion_rules import TENSORRT_QDQ, TENSORRT_TABLE, KernelMatcher
@@ -24,11 +18,6 @@ from fxquant.graph.region import Region
 from fxquant.kinds import ALIASING, PRODUCTS, RECTIFIERS, Kind
 from fxquant.nn.layer import QuantizedLayer
 from fxquant.utils.modules import join
-
-
-def plan_graph(graph: RegionView, rules: Rules, edges: Container[str]) -> LocalPlan:
-    """Return the plan of a graph. ``edges`` names the model's first and last layers."""
-    return _GraphPlanner(graph, rules, edges).plan()
 
 
 def operation_name(region: Region, rules: Rules, node: fx.Node) -> str:
@@ -52,7 +41,9 @@ def reached_from(
     return reached
 
 
-class _GraphPlanner:
+class GraphPlanner:
+    """Makes the plan of one graph. ``edges`` names the model's first and last layers."""
+
     def __init__(self, graph: RegionView, rules: Rules, edges: Container[str]) -> None:
         self.graph, self.region, self.rules, self.backend, self.edges = graph, graph.region, rules, rules.backend, edges
         self.products = [node for node in graph.nodes if graph.kind(node) in PRODUCTS]
@@ -77,7 +68,8 @@ class _GraphPlanner:
             for reader in graph.readers(node):
                 self.demands[node].setdefault(reader, settings)
 
-        tensors, weighted = group_tensors(graph, self.backend, self.demands), {op.node for op in ops if op.weight}
+        weighted = {op.node for op in ops if op.weight}
+        tensors = ScaleSharing(graph, self.backend, self.demands).plans()
         tensors = [self._fix_input_scale(replace(x, rescaling=self._rescaling(x, weighted))) for x in tensors]
         quantized = {tap.node for tensor in tensors for tap in tensor.taps}
         ranges = [node for node in self._table_tensors() if node.name not in quantized] if self.backend.table else []

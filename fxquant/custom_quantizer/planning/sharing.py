@@ -24,12 +24,9 @@ _SATURATION |= {"hardsigmoid": (-3.0, 3.0), "sigmoid": (-7.0, 7.0), "tanh": (-4.
 _KEEPS_BOUNDS = (Kind.MAX_POOL, Kind.AVG_POOL, Kind.UPSAMPLE, Kind.RESHAPE, Kind.CONCAT, Kind.DROPOUT)
 
 
-def group_tensors(graph: RegionView, backend: Backend, demands: Demands) -> list[TensorPlan]:
-    """Return the quantizers that meet ``demands``, in the order of the graph."""
-    return _Grouping(graph, backend, demands).plans()
+class ScaleSharing:
+    """Finds the quantizers that meet ``demands``."""
 
-
-class _Grouping:
     def __init__(self, graph: RegionView, backend: Backend, demands: Demands) -> None:
         self.graph, self.region, self.shares_scale = graph, graph.region, backend.shares_scale
         self.position = {node: index for index, node in enumerate(graph.nodes)}
@@ -65,6 +62,7 @@ class _Grouping:
                     self.groups.join((node, settings), (part, settings))
 
     def plans(self) -> list[TensorPlan]:
+        """Return the plan of each quantizer, in the order of the graph."""
         members: dict[_Key, list[_Key]] = defaultdict(list)
         for key in sorted(self.readers, key=lambda key: self.position[key[0]]):
             members[self.groups.find(key)].append(key)
