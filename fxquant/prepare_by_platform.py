@@ -7,7 +7,6 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import fx, nn
 
-import fxquant.accel.chains  # noqa: F401 (It registers the lowering of graphs.)
 from fxquant.config import Config
 from fxquant.custom_quantizer.backends import BACKENDS as ParamsTable
 from fxquant.custom_quantizer.backends import Backend, BackendType, get_backend
@@ -28,6 +27,8 @@ from fxquant.nn.switches import Switch
 from fxquant.training.batch_norm import batch_norms, convert_merge_bn
 from fxquant.utils.batches import run_batch
 from fxquant.utils.modules import copy_model, evaluating, has_hooks, hooks_set_aside, unwrap
+
+import fxquant.accel.chains  # noqa: F401 # isort: skip (It registers the lowering of graphs, and needs nn loaded.)
 
 __all__ = [
     "BackendType",
