@@ -4,16 +4,16 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from fxquant.runtime.aot import AotLibrary as AotLibrary
-    from fxquant.runtime.aot import compile_aot as compile_aot
+    from fxquant.runtime.aot.library import AotLibrary as AotLibrary
+    from fxquant.runtime.aot.library import compile_aot as compile_aot
     from fxquant.runtime.engine import build_engine as build_engine
     from fxquant.runtime.loading import load_runtime as load_runtime
     from fxquant.runtime.replay import Replay as Replay
     from fxquant.runtime.replay import replay_table as replay_table
     from fxquant.runtime.report import EngineReport as EngineReport
     from fxquant.runtime.report import Layer as Layer
-    from fxquant.runtime.runners import Runner as Runner
-    from fxquant.runtime.runners import create_runner as create_runner
+    from fxquant.runtime.runners.base import Runner as Runner
+    from fxquant.runtime.runners.create import create_runner as create_runner
     from fxquant.runtime.tables import format_calibration_cache as format_calibration_cache
     from fxquant.runtime.tables import format_clip_ranges as format_clip_ranges
     from fxquant.runtime.tables import read_table as read_table
@@ -22,12 +22,13 @@ if TYPE_CHECKING:
 
 # Lazy, because every build starts a process, and importing onnx there would take longer than a small build.
 _NAMES = {
-    "aot": "AotLibrary compile_aot",
+    "aot.library": "AotLibrary compile_aot",
     "engine": "build_engine",
     "loading": "load_runtime",
     "replay": "Replay replay_table",
     "report": "EngineReport Layer",
-    "runners": "Runner create_runner",
+    "runners.base": "Runner",
+    "runners.create": "create_runner",
     "tables": "format_calibration_cache format_clip_ranges read_table",
     "upgrade": "Upgrade table_to_qdq",
 }

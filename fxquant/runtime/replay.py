@@ -44,17 +44,13 @@ def replay_table(onnx_path: str | os.PathLike[str], table_path: str | os.PathLik
 
 
 class ReplayPass(TablePass):
+    """Rounds every tensor and weight that TensorRT would round, given the table."""
+
     def place(self, model: ir.Model, layers: list[WeightedLayer]) -> dict[ir.Value, float]:
         inner = {value for layer in layers for value in layer.kernel.inner}
-        rounded = {
-            value: self.scales[value.name]
-            for graph in model.graphs()
-            for value in activations(graph)
-            if value.name in self.scales
-            and value not in inner
-            and may_be_float32(value)
-            and weight_array(value) is None
-        }
+        tensors = (value for graph in model.graphs() for value in activations(graph) if value not in inner)
+        floats = (value for value in tensors if may_be_float32(value) and weight_array(value) is None)
+        rounded = {value: self.scales[value.name] for value in floats if value.name in self.scales}
         for layer in layers:
             edges = (*layer.node.inputs, layer.kernel.skip, layer.kernel.output)
             names = dict.fromkeys(each.name or "" for each in edges if each and weight_array(each) is None)

@@ -68,6 +68,8 @@ def write_upgraded(source: Path, table: Mapping[str, float], out: Path) -> Upgra
 
 
 class UpgradePass(TablePass):
+    """Rounds only the tensors whose Q/DQ pairs TensorRT can fuse, and raises if there is none."""
+
     def place(self, model: ir.Model, layers: list[WeightedLayer]) -> dict[ir.Value, float]:
         by_node = {layer.node: layer for layer in layers}
         rounded: dict[ir.Value, float] = {}

@@ -18,7 +18,7 @@ from fxquant.runtime.queries import producer
 
 _FLOAT, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 _LARGEST = float(np.finfo(np.float16).max)
-# Every other kind of operator computes in FP16. A BN's variances may be too small for it, and the rest gain nothing.
+# Every other kind of operator computes in FP16. A BN's variances may be too small for it, and the rest do no work.
 _LEFT_IN_FLOAT = (None, Kind.BATCH_NORM, Kind.IDENTITY, Kind.DROPOUT, Kind.METADATA)
 _BEFORE_SOFTMAX = ("MatMul", "Mul", "Div", "Add", "Where", "Reshape")
 

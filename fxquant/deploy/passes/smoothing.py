@@ -26,7 +26,7 @@ from fxquant.runtime.operators import kind_of
 from fxquant.runtime.queries import constant, operand, readers
 from fxquant.scheme import along
 
-# For each step: its operator, and how the names of its constant and of its result end.
+# For each step: its operator, and the endings that the file gives the names of its constant and of its result.
 SCALE = ("Mul", ".gain", "_with_gain")
 UNSCALE = ("Mul", ".inverse_gain", "_restored")
 _SHIFT = ("Add", ".offset", "_with_offset")
