@@ -1,108 +1,128 @@
-"""The graph that runs: each convolution in one call with the steps that alone read it, which ``nn/chain.py`` may fuse.
+"""A chain is a convolution with the steps that alone read its result. ``graphs.py`` makes two calls of each chain:
 
     layer -> range observer -> residual addition -> activation -> quantizer
 
-Passes see only the plain graph, with a node for every step.
+By default the steps run one by one. A fast path lowers ``start_chain``, and decides call by call how many of the steps
+its kernel takes.
 """
 
+import functools
 import operator
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
-from torch import fx, nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from fxquant.accel.activations import NAMES
-from fxquant.accel.chain import ADDITIONS, finish_chain, start_chain
-from fxquant.accel.layout import use_channels_last
-from fxquant.accel.lean import leaner
+from fxquant.accel.activations import BOUNDS
+from fxquant.accel.codes import Codes, decode
+from fxquant.accel.conditions import has_constant_operands, may_skip, only_rounds
+from fxquant.accel.layouts import is_channels_last
+from fxquant.accel.products import is_plain_call
 from fxquant.fake_quantize import FakeQuantize
-from fxquant.graph.program import copy_graph, faster_graph
-from fxquant.graph.proxy import iadd
-from fxquant.graph.region import Region
-from fxquant.kinds import Kind
 from fxquant.nn import QuantizedLayer
+from fxquant.nn.batch_norm import is_fixed
 from fxquant.observer import RangeObserver
+from fxquant.utils.lowering import lowerable
+
+# Each step is a role and its module, if it has one. The roles are "range", "round", "identity", the names of the
+# additions, and the names of the activations.
+Steps = tuple[tuple[str, nn.Module | None], ...]
+ADDITIONS = {"add": operator.add, "iadd": operator.iadd}
+# The function that runs the steps. It takes the other operand of the addition, or None if there is no addition.
+Finish = Callable[[object], Tensor | Codes]
 
 
-@faster_graph.lowering
-def lower(region: Region) -> fx.Graph:
-    """Return a copy of the region's graph that runs channels-last and in fused calls."""
-    copy = Region(region.path, region.module, copy_graph(region.graph), bypassed=region.bypassed)
-    use_channels_last(copy)
-    return grouped(copy) or copy.graph
+class Fused(NamedTuple):
+    """The steps that one kernel does, in their order."""
+
+    observer: RangeObserver | None
+    summand: Tensor | None
+    activation: str | None
+    quantizer: FakeQuantize | None
 
 
-def grouped(region: Region) -> fx.Graph | None:
-    """None if nothing would change."""
-    chains: dict[fx.Node, dict[fx.Node, str]] = {}
-    taken: set[fx.Node] = set()
-    for node in reversed(region.graph.nodes):  # Of two layers that meet in an addition, the later one takes it.
-        if _starts_chain(region, node):
-            chains[node] = _steps(region, node, taken)
-            taken.update(chains[node])
-    lean = {node: found for node in region.graph.nodes if node not in taken and (found := leaner(region, node))}
-    if not chains and not lean:
-        return None
-    graph = fx.Graph()
-    graph.set_codegen(region.graph._codegen)
-    copies: dict[fx.Node, fx.Node] = {}
-    ends: dict[fx.Node, tuple[fx.Node, fx.Node]] = {}  # For the addition of a chain: its layer, and its other operand.
-    for node in region.graph.nodes:
-        if node in chains:
-            steps = chains[node]
-            last = next(reversed(steps), node)
-            coded = steps.get(last) == "round" and all(each in chains and each.args[0] is last for each in last.users)
-            modules = tuple(
-                (role, graph.create_node("get_attr", step.target) if step.op == "call_module" else None)
-                for step, role in steps.items()
-            )
-            x, source = fx.map_arg((node.args[0], node.kwargs.get("source")), copies.__getitem__)
-            layer = graph.create_node("get_attr", node.target)
-            copies[last] = graph.call_function(start_chain, (layer, x, source, modules, coded))
-            addition = next((step for step, role in steps.items() if role in ADDITIONS), None)
-            if addition is None:
-                copies[last] = graph.call_function(finish_chain, (copies[last],))
-            else:
-                ends[addition] = last, next(each for each in addition.all_input_nodes if each not in (node, *steps))
-        elif node in ends:
-            last, other = ends[node]
-            copies[last] = graph.call_function(finish_chain, (copies[last], copies[other]))
-        elif node not in taken:
-            copies[node] = copy = graph.node_copy(node, copies.__getitem__)
-            if node in lean:
-                module = graph.create_node("get_attr", node.target) if node.op == "call_module" else None
-                copies[node] = graph.call_function(lean[node], (copy, module, *copy.args), dict(copy.kwargs))
-    return graph
+@lowerable
+def start_chain(
+    layer: QuantizedLayer, x: Tensor | Codes, source: FakeQuantize | None, steps: Steps, feeds_chains: bool
+) -> Finish:
+    """Run the layer. If only other chains read the result, as ``feeds_chains`` says, that may be ``Codes``."""
+    return functools.partial(run_steps, layer(as_float(x), planned=True, source=source), steps)
 
 
-def _starts_chain(region: Region, node: fx.Node) -> bool:
-    plain = node.kwargs.get("channels_last") and node.kwargs.keys() <= {"channels_last", "source", "planned"}
-    return bool(plain) and len(node.args) == 1 and isinstance(region.called(node), QuantizedLayer)
+def finish_chain(finish: Finish, other: object = None) -> Tensor | Codes:
+    return finish(other)
 
 
-def _steps(region: Region, node: fx.Node, taken: set[fx.Node]) -> dict[fx.Node, str]:
-    steps: dict[fx.Node, str] = {}
-    while len(node.users) == 1 and steps.get(node) != "round":
-        (reader,) = node.users
-        role = None if reader in taken else _role(region, reader, node)
-        if role is None or (role in ADDITIONS and ADDITIONS.keys() & steps.values()):
+def as_float(x: Tensor | Codes) -> Tensor:
+    return decode(*x) if isinstance(x, Codes) else x
+
+
+def run_steps(y: Tensor, steps: Steps, other: object) -> Tensor:
+    for role, module in steps:
+        y = module(y) if module is not None else ADDITIONS[role](y, other) if role in ADDITIONS else getattr(F, role)(y)
+    return y
+
+
+@lowerable
+def finish_evaluation(y: Tensor, steps: Steps, other: object) -> Tensor:
+    """Run the steps on a result that needs no gradient and may be overwritten."""
+    return run_steps(y, steps, other)
+
+
+def with_own_activation(layer: QuantizedLayer, steps: Steps) -> Steps:
+    return steps if layer.fused_activation is None else ((layer.fused_activation, None), *steps)
+
+
+def can_start(layer: QuantizedLayer, x: object) -> bool:
+    """Return whether a fast path may compute the layer's result for ``x`` without calling the layer."""
+    if type(x) is not Tensor or not x.is_cpu or not x.numel() or torch.is_autocast_enabled("cpu"):
+        return False
+    return is_channels_last(x) and layer.weight_fake_quant.quantizing and may_skip(layer)
+
+
+def is_evaluation(layer: QuantizedLayer, x: Tensor | Codes, source: FakeQuantize | None) -> bool:
+    """Return whether a chain is being evaluated in float32, with a BN that is folded if it has one."""
+    values = x.values if isinstance(x, Codes) else x
+    if source is None or not (has_constant_operands(layer, source) and can_start(layer, values)):
+        return False
+    in_float32 = layer.weight.dtype == torch.float32 and (isinstance(x, Codes) or x.dtype == torch.float32)
+    return in_float32 and (layer.bn is None or is_fixed(layer.bn)) and is_plain_call(layer, values)
+
+
+def fits_kernel(y: Tensor) -> bool:
+    """Return whether the fused kernels can take a layer's result as rows of channels."""
+    dense = y.is_contiguous(memory_format=torch.channels_last)
+    return dense and y.dtype == torch.float32 and y.is_cpu and y.numel() > y.shape[1] > 1
+
+
+def split_steps(steps: Steps, y: Tensor | None = None, other: object = None) -> tuple[Fused, Steps]:
+    """Return the leading steps that one kernel can do, and the rest. It can add ``other`` only to a given ``y``."""
+    observer = summand = activation = quantizer = None
+    trains, count = torch.is_grad_enabled(), 0
+    for role, module in steps:
+        if module is not None and not may_skip(module):
             break
-        steps[node := reader] = role
-    return steps
-
-
-def _role(region: Region, node: Any, before: fx.Node) -> str | None:
-    module = region.called(node)
-    if module is None and region.kind(node) in (Kind.RELU, Kind.RELU6):
-        return region.kind(node).value  # type: ignore[union-attr]
-    if node.kwargs:
-        return None
-    if node.target in (operator.add, torch.add) or (node.target is iadd and node.args[0] is before):
-        # The backward pass keeps the other operand, so that must be a tensor into which nothing writes.
-        rounded = any(isinstance(region.called(each), FakeQuantize) for each in node.all_input_nodes if each != before)
-        return None if not rounded else "iadd" if node.target is iadd else "add"
-    if isinstance(module, FakeQuantize | RangeObserver):
-        return "round" if isinstance(module, FakeQuantize) else "range"
-    if isinstance(module, nn.ReLU6) and region.kind(node) is not Kind.RELU6:
-        return None
-    return "idle" if type(module) is nn.Identity else NAMES.get(type(module))
+        if isinstance(module, RangeObserver):
+            comes_first = activation is None and summand is None and observer is None
+            if trains and comes_first and module.training and module.smoothing_scale is None:
+                observer = module
+            elif trains or module.training or module.observing:
+                break
+        elif isinstance(module, FakeQuantize):
+            if not only_rounds(module):
+                break
+            quantizer = module
+        elif role in ADDITIONS:
+            if activation is not None or y is None or type(other) is not Tensor:
+                break
+            if (other.shape, other.dtype, other.device) != (y.shape, y.dtype, y.device):
+                break
+            summand = other
+        elif role != "identity":
+            if activation is not None or (summand is not None and role not in BOUNDS):
+                break
+            activation = role
+        count += 1
+    return Fused(observer, summand, activation, quantizer), steps[count:]

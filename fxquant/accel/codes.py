@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from fxquant.accel.compiler import Kernel
+from fxquant.accel.conditions import gives_8_bit_codes
+from fxquant.accel.layouts import dense_view, shaped_like
 from fxquant.fake_quantize import FakeQuantize
-from fxquant.fake_quantize.kernels import dense_view
 from fxquant.utils.modules import has_hooks
 
 
@@ -21,12 +22,12 @@ class Codes(NamedTuple):
 
 
 def has_codes(source: FakeQuantize) -> bool:
-    """Whether what ``source`` hands to its readers can be written as ``Codes``."""
-    return source.gives_codes and not (has_hooks(source) or source.dropped or source.axis is not None)
+    """Return whether what ``source`` hands to its readers can be written as ``Codes``."""
+    return gives_8_bit_codes(source) and not (has_hooks(source) or source.dropped or source.axis is not None)
 
 
 def unsigned_grid(source: FakeQuantize) -> tuple[Tensor, Tensor]:
-    """The scale and zero point of the uint8 codes."""
+    """Return the scale and zero point of the uint8 codes."""
     grid, shift = source.grid(), _shift(source)
     return grid.scale, grid.zero_point + shift if shift else grid.zero_point
 
@@ -50,11 +51,11 @@ def _decoded(codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
 
 
 def encode(x: Tensor, source: FakeQuantize) -> Codes | None:
-    """The codes of a dense result of ``source``. None if it holds NaN, which has no code and must not be lost."""
+    """Return the codes of a dense result of ``source``, or None if it holds NaN, which has no code."""
     grid = unsigned_grid(source)
     codes, total = _encoded(dense_view(x, x, 0), *grid)
-    return None if math.isnan(total.item()) else Codes(codes.as_strided(x.shape, x.stride()), *grid)
+    return None if math.isnan(total.item()) else Codes(shaped_like(codes, x), *grid)
 
 
 def decode(codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
-    return _decoded(dense_view(codes, codes, 0), scale, zero_point).as_strided(codes.shape, codes.stride())
+    return shaped_like(_decoded(dense_view(codes, codes, 0), scale, zero_point), codes)

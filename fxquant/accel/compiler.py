@@ -1,39 +1,43 @@
 """Runs a plain torch function eagerly, or through ``torch.compile`` once a job is long enough to gain from it."""
 
 import logging
-import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-from fxquant.errors import unknown
+from fxquant.accel.registry import fast_path
 from fxquant.utils.logger import logger
+from fxquant.utils.lowering import kernel_mode
 
-_MODES = ("auto", "compiled", "eager")
-_SMALL = 1 << 16  # The compiler shapes its loops by the first tensor that it sees, so that must not be smaller.
-_TINY = 64
+_Result = TypeVar("_Result", covariant=True)
+_Arguments = tuple[object, ...]
+_Graph = Callable[..., Sequence[Tensor]]
+_MIN_FIRST_INPUT = 1 << 16  # The compiler shapes its loops by the first tensor that it sees.
+_MIN_INPUT = 64
 LONG_SUM = 4096  # Sums of more terms than this are compiled apart from shorter ones.
 _MOST_SHAPES = 4096
 
-_mode = os.environ.get("FXQUANT_KERNELS", "auto")
+
+@fast_path("compiled_kernels")
+def worth_compiling(kernel: "Kernel[object]", x: Tensor, as_vector: bool) -> bool:
+    """Return whether to run the compiled form of ``kernel`` on ``x``. Asking counts ``x`` as work done."""
+    if torch.is_grad_enabled():  # A backward pass that is itself being differentiated.
+        return False
+    mode = kernel_mode()
+    if mode == "eager" or torch.compiler.is_compiling() or not Kernel.compiler_works:
+        return False
+    least = _MIN_FIRST_INPUT if not kernel._shortcuts else LONG_SUM + 1 if as_vector else _MIN_INPUT
+    if x.numel() < least or not (x.is_cpu or x.is_cuda):
+        return False
+    Kernel._work += x.numel() / kernel.patience
+    return mode == "compiled" or Kernel._work > 1
 
 
-def set_kernel_mode(mode: str) -> None:
-    """Choose "auto" (compile in long jobs), "compiled" (compile at first use) or "eager" (never compile)."""
-    global _mode
-    if mode not in _MODES:
-        raise unknown("kernel mode", mode, _MODES)
-    _mode = mode
-
-
-set_kernel_mode(_mode)
-
-
-class Kernel:
+class Kernel(Generic[_Result]):
     """One function of tensors and hashable constants, with an eager and a compiled way to run it.
 
     ``torch.compile`` checks its guards in every call, which takes longer than a small kernel. So only the first
@@ -46,28 +50,16 @@ class Kernel:
     patience = 10_000_000_000
     _work = 0.0
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., _Result]) -> None:
         self.eager = function
-        self._compiled: Callable[..., Any] | None = None
-        self._shortcuts: dict[tuple[Any, ...], Callable[..., Any]] = {}
-        self._graph_calls: list[tuple[Any, ...]] = []
+        self._compiled: Callable[..., _Result] | None = None
+        self._shortcuts: dict[_Arguments, Callable[[_Arguments], _Result]] = {}
+        self._graph_calls: list[tuple[_Graph, _Arguments, Sequence[Tensor]]] = []
 
-    def __call__(self, x: Tensor, *args: Any) -> Any:
-        return (self.compiled if self.worth_compiling(x, x.dim() == 1) else self.eager)(x, *args)
+    def __call__(self, x: Tensor, *args: object) -> _Result:
+        return self.compiled(x, *args) if worth_compiling(self, x, x.dim() == 1) else self.eager(x, *args)
 
-    def worth_compiling(self, x: Tensor, as_vector: bool) -> bool:
-        """Whether to take the compiled way for ``x``. Asking counts ``x`` as work done."""
-        if torch.is_grad_enabled():  # A backward pass that is itself being differentiated.
-            return False
-        if torch.compiler.is_compiling() or torch.jit.is_tracing() or _mode == "eager" or not Kernel.compiler_works:
-            return False
-        least = _SMALL if not self._shortcuts else LONG_SUM + 1 if as_vector else _TINY
-        if x.numel() < least or not (x.is_cpu or x.is_cuda):
-            return False
-        Kernel._work += x.numel() / self.patience
-        return _mode == "compiled" or Kernel._work > 1
-
-    def compiled(self, *args: Any) -> Any:
+    def compiled(self, *args: Any) -> _Result:
         """Run on plain tensors that need no gradient. Where compiling fails, the eager function takes over."""
         key = tuple([(a.shape, a.stride(), a.dtype, a.device) if isinstance(a, Tensor) else a for a in args])
         if (shortcut := self._shortcuts.get(key)) is not None:
@@ -88,7 +80,7 @@ class Kernel:
             self._shortcuts[key] = shortcut
         return result
 
-    def _guarded(self, *args: Any) -> Any:
+    def _guarded(self, *args: Any) -> _Result:
         if self._compiled is None:
             logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # It warns of a missing GPU.
             with warnings.catch_warnings():
@@ -98,14 +90,14 @@ class Kernel:
         with _fixed_settings(args[0].device.type):
             return self._compiled(*args)
 
-    def _build(self, graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
+    def _build(self, graph: torch.fx.GraphModule, examples: list[Any]) -> _Graph:
         from torch import _inductor
 
         built: Any = _inductor.compile(graph, examples, _options())
         if graph.compile_subgraph_reason.graph_break:  # type: ignore[union-attr]
             return built  # It is only a part of the function.
 
-        def run(*inputs: Any) -> Any:
+        def run(*inputs: object) -> Sequence[Tensor]:
             outputs = built(*inputs)
             self._graph_calls.append((built, inputs, outputs))
             return outputs
@@ -113,21 +105,23 @@ class Kernel:
         return run
 
 
-class BackwardKernel(Kernel):
-    """It gains more from compiling, and shows that a model is being trained, which is seldom a short job."""
+class BackwardKernel(Kernel[_Result]):
+    """A kernel that makes all kernels compile sooner: it shows that a model is being trained, which takes long."""
 
     patience = 150_000_000
 
 
 @torch.inference_mode(False)
 def _normal(x: Tensor) -> Tensor:
-    """The same memory as a tensor that is not of inference mode, for which there would be another compilation."""
+    """Return the memory of an inference tensor as a normal tensor, so that it needs no compilation of its own."""
     empty = torch.empty(0, dtype=x.dtype, device=x.device)
     return empty.set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
 
 
-def _shortcut(args: tuple[Any, ...], result: Any, graph: Any, inputs: Any, outputs: Any) -> Callable[..., Any] | None:
-    """A function that hands other tensors to ``graph`` as this call did, or None if that cannot be told."""
+def _shortcut(
+    args: _Arguments, result: Any, graph: _Graph, inputs: _Arguments, outputs: Sequence[Tensor]
+) -> Callable[[_Arguments], Any] | None:
+    """Return a function that hands other tensors to ``graph`` as this call did, or None if that cannot be told."""
     given = {id(each): n for n, each in enumerate(args) if isinstance(each, Tensor)}
     made = {id(each): n for n, each in enumerate(outputs)}
     single = isinstance(result, Tensor)
@@ -137,7 +131,7 @@ def _shortcut(args: tuple[Any, ...], result: Any, graph: Any, inputs: Any, outpu
         return None
     sizes = tuple(None if isinstance(each, Tensor) else each for each in inputs)
 
-    def call(args: tuple[Any, ...]) -> Any:
+    def call(args: _Arguments) -> object:
         args += sizes
         outputs = graph(*[args[n] for n in sources])
         return outputs[picks[0]] if single else tuple([outputs[n] for n in picks])
@@ -147,7 +141,7 @@ def _shortcut(args: tuple[Any, ...], result: Any, graph: Any, inputs: Any, outpu
 
 @contextmanager
 def _fixed_settings(device: str) -> Iterator[None]:
-    """So that training, evaluation and autocast all reuse one compilation, as do sizes that happen to be equal."""
+    """Make training, evaluation and autocast all reuse one compilation, as well as sizes that happen to be equal."""
     from torch._dynamo import config
     from torch.fx.experimental import _config as shapes
 

@@ -1,6 +1,5 @@
 """Fake quantizers: ways to round to a grid and still train."""
 
-from fxquant.accel.compiler import set_kernel_mode
 from fxquant.fake_quantize.adaround import AdaRoundFakeQuantize
 from fxquant.fake_quantize.base import FakeQuantize
 from fxquant.fake_quantize.dorefa import DoReFaFakeQuantize
@@ -13,6 +12,7 @@ from fxquant.fake_quantize.pact import PACTFakeQuantize
 from fxquant.fake_quantize.qdrop import QDropFakeQuantize
 from fxquant.fake_quantize.tqt import TqtFakeQuantize
 from fxquant.fake_quantize.tracking import TrackingFakeQuantize
+from fxquant.utils.lowering import set_kernel_mode
 
 __all__ = [
     "AdaRoundFakeQuantize",

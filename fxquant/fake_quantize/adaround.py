@@ -10,18 +10,18 @@ import torch
 from torch import Tensor
 
 from fxquant.fake_quantize.base import FakeQuantize
-from fxquant.fake_quantize.kernels import with_gradient_of
+from fxquant.fake_quantize.rounding import with_gradient_of
 
 
 class AdaRoundFakeQuantize(FakeQuantize):
     """A fixed grid for weights that ``ptq_reconstruction`` is to round.
 
-    That writes the learned choices into the weights themselves, so the model gains no state and loads as it was.
+    Reconstruction writes the learned choices into the weights themselves, so the state dict keeps its keys.
     """
 
 
 class SoftRounding:
-    """The choices of one weight, given in steps, while they are learned. h starts as the fractional part."""
+    """Learns whether each element of a weight, given as w / s, rounds up or down. h starts as the fractional part."""
 
     def __init__(self, steps: Tensor, low: Tensor, high: Tensor) -> None:
         steps = steps.clamp(low, high)

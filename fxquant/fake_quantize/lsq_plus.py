@@ -10,16 +10,17 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from fxquant.fake_quantize.kernels import fake_quantize, with_gradient_of
 from fxquant.fake_quantize.learnable import LearnableFakeQuantize
+from fxquant.fake_quantize.rounding import fake_quantize, with_gradient_of
+from fxquant.observer.base import Observer
 from fxquant.scheme import Grid, along
 
 
 class LSQPlusFakeQuantize(LearnableFakeQuantize):
     scheme_needs: ClassVar[dict[str, Any]] = {"symmetry": False}
 
-    def __init__(self, *args: Any, use_grad_scaling: bool = True) -> None:
-        super().__init__(*args, use_grad_scaling=use_grad_scaling)
+    def __init__(self, observer: Observer, *, use_grad_scaling: bool = True) -> None:
+        super().__init__(observer, use_grad_scaling=use_grad_scaling)
         self.beta = nn.Parameter(torch.zeros_like(self.zero_point))
 
     def adopt(self, scale: Tensor, zero_point: Tensor) -> None:
@@ -32,12 +33,12 @@ class LSQPlusFakeQuantize(LearnableFakeQuantize):
         return self.scheme.grid(scale, zero_point, self.axis)
 
     def quantize(self, x: Tensor) -> Tensor:
-        grid, (learned, gain) = self.grid(), self.learning(x)
+        grid, (learned, gradient_scale) = self.grid(), self.learning(x)
         rounded = fake_quantize(x.detach(), grid)
         if not torch.is_grad_enabled():
             return rounded
-        scale = along(grid.trained_by(learned.abs() * gain).scale, self.axis, x.dim())
-        offset = along(with_gradient_of(-grid.zero_point * grid.scale, self.beta * gain), self.axis, x.dim())
+        scale = along(grid.trained_by(learned.abs() * gradient_scale).scale, self.axis, x.dim())
+        offset = along(with_gradient_of(-grid.zero_point * grid.scale, self.beta * gradient_scale), self.axis, x.dim())
         steps = (x - offset) / scale
         codes = steps.detach().round()
         codes = torch.where(

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from fxquant.fake_quantize.base import FakeQuantize
-from fxquant.fake_quantize.kernels import fake_quantize, with_gradient_of
+from fxquant.fake_quantize.rounding import fake_quantize, with_gradient_of
 
 
 class NNIEFakeQuantize(FakeQuantize):

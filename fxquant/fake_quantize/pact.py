@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.fake_quantize.base import FakeQuantize
-from fxquant.fake_quantize.kernels import fake_quantize, with_gradient_of
+from fxquant.fake_quantize.rounding import fake_quantize, with_gradient_of
 from fxquant.observer.base import Observer, check_option
 from fxquant.scheme import Grid, along
 

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxquant.fake_quantize.base import FakeQuantize
-from fxquant.fake_quantize.kernels import with_gradient_of
+from fxquant.fake_quantize.rounding import with_gradient_of
 from fxquant.scheme import along
 from fxquant.utils.modules import extend
 
@@ -48,7 +48,7 @@ def partners(weight: Tensor, axis: int) -> Tensor:
 def pair_bounds(codes: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     """Return how low and how high each code may go, whatever its partner does within its own bounds.
 
-    The two share the room that their sum has left, or the excess if it has none.
+    Each of the two gets half of the distance from their sum to the limit, which is negative if the sum exceeds it.
     """
     others = partners(codes, axis)
     total, odd_one = codes + others, codes.abs() > others.abs()
@@ -104,14 +104,14 @@ class BoundedPairs(FakeQuantize):
         clipped = torch.where(allowed == codes, y.detach(), (allowed * scale).to(y.dtype))
         if not y.requires_grad:
             return clipped
-        learned, gain = self.learning(y)
+        learned, gradient_scale = self.learning(y)
         if learned is not None:
-            scale = along(grid.trained_by(gain * learned.abs()).scale, grid.axis, y.dim())
+            scale = along(grid.trained_by(gradient_scale * learned.abs()).scale, grid.axis, y.dim())
         total = y + partners(y, self.output_axis)
         excess = (total - total.detach().sign() * PAIR_LIMIT * scale) * ((total / scale).abs() > PAIR_LIMIT + 0.5)
         return with_gradient_of(clipped, (y - excess / 2).to(y.dtype))
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
         self.match_optional(state_dict, prefix, "pairs_bounded")
         if self.pairs_bounded is None:
             warnings.warn(

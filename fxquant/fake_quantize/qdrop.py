@@ -1,19 +1,17 @@
 """Quantizing only some elements while fitting (Wei et al., "QDrop", 2022)."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from fxquant.fake_quantize.learnable import LearnableFakeQuantize
-from fxquant.observer.base import check_option
+from fxquant.observer.base import Observer, check_option
 
 
 class QDropFakeQuantize(LearnableFakeQuantize):
     """A learned scale. In training, each element stays quantized with the chance ``prob``; in eval mode all do."""
 
-    def __init__(self, *args: Any, prob: float = 1.0) -> None:
-        super().__init__(*args)
+    def __init__(self, observer: Observer, *, prob: float = 1.0) -> None:
+        super().__init__(observer)
         check_option("prob", prob, 0, 1)
         self.prob = prob
 

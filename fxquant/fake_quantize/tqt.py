@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.fake_quantize.base import FakeQuantize
-from fxquant.fake_quantize.kernels import with_gradient_of
+from fxquant.fake_quantize.rounding import with_gradient_of
 from fxquant.observer.base import Observer
 from fxquant.scheme import SMALLEST_SCALE, Grid
 

@@ -1,45 +1,25 @@
 """A weight grid that always spans the present weights."""
 
-from typing import Any
-
-import torch
 from torch import Tensor
 
-from fxquant.accel.compiler import Kernel
 from fxquant.fake_quantize.base import FakeQuantize
-from fxquant.fake_quantize.kernels import dense_view, fake_quantize, is_dense, remakeable, rounded
+from fxquant.fake_quantize.rounding import fake_quantize
 from fxquant.scheme import Grid, QuantizeScheme
+from fxquant.utils.lowering import lowerable
 
 
-def _extremes(x: Tensor, axis: int | None) -> tuple[Tensor, Tensor]:
+def channel_extremes(x: Tensor, axis: int | None) -> tuple[Tensor, Tensor]:
+    """Return the least and the greatest value of each channel along ``axis``, or of the whole tensor."""
     others = [dim for dim in range(x.dim()) if dim != axis]
     return x.amin(others).float(), x.amax(others).float()
 
 
-def _spanning(extremes: tuple[Tensor, Tensor], scheme: QuantizeScheme, *buffers: Tensor) -> tuple[Tensor, ...]:
-    """Return the scale and zero point that span ``extremes``, and write them into ``buffers``."""
-    found = tuple(each.reshape(-1) for each in scheme.fit(*extremes))
-    for buffer, value in zip(buffers, found, strict=True):
-        buffer.copy_(value)
-    return found
-
-
-@Kernel
-def _fit_and_round(rows: Tensor, scheme: QuantizeScheme, *buffers: Tensor) -> tuple[Tensor, ...]:
-    scale, zero_point = _spanning(_extremes(rows, 0), scheme, *buffers)
-    return *rounded(rows, scale[:, None], zero_point[:, None], scheme.quant_min, scheme.quant_max), scale, zero_point
-
-
-class _Straight(torch.autograd.Function):
-    """A result that passes its gradient to ``x``."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, result: tuple[Tensor]) -> Tensor:
-        return result[0].detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
+def fit_and_store(low: Tensor, high: Tensor, scheme: QuantizeScheme, *buffers: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the scale and zero point that span ``low..high``, and write them into the two ``buffers``."""
+    scale, zero_point = (each.reshape(-1) for each in scheme.fit(low, high))
+    buffers[0].copy_(scale)
+    buffers[1].copy_(zero_point)
+    return scale, zero_point
 
 
 class TrackingFakeQuantize(FakeQuantize):
@@ -57,30 +37,16 @@ class TrackingFakeQuantize(FakeQuantize):
         self._fit(x)
 
     def refresh(self) -> None:
-        """The observer has no say."""
+        """Do nothing, since the grid does not come from the observer."""
 
     def extremes(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the range that the grid must span, for each of its channels."""
-        return _extremes(x, self.axis)
+        return channel_extremes(x, self.axis)
 
+    @lowerable
     def quantize(self, x: Tensor) -> Tensor:
-        scheme = self.scheme
-        by_rows = self.axis == 0 and 1 < len(x) < x.numel() and is_dense(x) and x.dtype == torch.float32
-        by_rows = by_rows and type(self).extremes is TrackingFakeQuantize.extremes
-        if (
-            not by_rows
-            or not scheme.format.is_integer
-            or scheme.ties_up
-            or scheme.pot_scale
-            or torch.compiler.is_compiling()
-        ):
-            return fake_quantize(x, self._fit(x), clips=False)
-        with torch.no_grad():
-            y, *grid = _fit_and_round(dense_view(x, x, x.numel() // len(x)), scheme, self.scale, self.zero_point)
-        y = y.as_strided(x.shape, x.stride())
-        y = _Straight.apply(x, (y,)) if torch.is_grad_enabled() else y
-        return remakeable(y, x, scheme.grid(grid[0], grid[1], 0)) if x._base is None and x.is_leaf else y
+        return fake_quantize(x, self._fit(x), clips=False)
 
     def _fit(self, x: Tensor) -> Grid:
-        scale, zero_point = _spanning(self.extremes(x.detach()), self.scheme, self.scale, self.zero_point)
+        scale, zero_point = fit_and_store(*self.extremes(x.detach()), self.scheme, self.scale, self.zero_point)
         return self.scheme.grid(scale, zero_point, self.axis)

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+Statistics = tuple[Tensor, Tensor]  # The variance and the mean of each channel.
+
 
 class FrozenBatchNorm(nn.Module):
     """Normalizes axis 1 with stored statistics, in train and in eval mode alike."""
@@ -33,7 +35,7 @@ def has_statistics(norm: nn.Module) -> bool:
 
 
 def is_fixed(norm: nn.Module) -> bool:
-    """Whether a batch norm with running statistics is using them now."""
+    """Return whether a batch norm with running statistics is using them now."""
     return not norm.training or isinstance(norm, FrozenBatchNorm)
 
 
@@ -43,10 +45,10 @@ def freeze(norm: nn.Module) -> None:
         norm.__class__ = FrozenBatchNorm
 
 
-def scale_and_shift(norm: Any, statistics: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
-    """(a, b), each [channels] in at least float32, such that the norm is a * x + b.
+def scale_and_shift(norm: Any, statistics: Statistics | None = None) -> tuple[Tensor, Tensor]:
+    """Return (a, b), each [channels] in at least float32, such that the norm is a * x + b.
 
-    ``statistics`` are a variance and a mean to use in place of the running ones.
+    ``statistics`` are used in place of the running ones.
     """
     variance, mean = statistics or (norm.running_var, norm.running_mean)
     factor = torch.rsqrt(variance.to(torch.promote_types(variance.dtype, torch.float32)) + norm.eps)

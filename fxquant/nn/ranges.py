@@ -90,9 +90,9 @@ def synchronize(model: nn.Module, only: set[str] | None = None) -> None:
         observer = module.activation_post_process if isinstance(module, FakeQuantize) else module
         assert isinstance(observer, Observer)
         # What one rank has met holds for all, so that all raise, or all leave a tensor in float.
-        for holder, flag in ((observer, "rejected"), (module, "mask_seen")):
+        for owner, flag in ((observer, "rejected"), (module, "mask_seen")):
             if any(flag in part for part in parts):
-                holder.get_buffer(flag).fill_(1)
+                owner.get_buffer(flag).fill_(1)
         if seen := [part for part in parts if part["count"].item()]:
             observer.merge(seen)
         if seen and isinstance(module, FakeQuantize):
@@ -102,10 +102,10 @@ def synchronize(model: nn.Module, only: set[str] | None = None) -> None:
 
 def _agree_on_sites(model: nn.Module) -> None:
     """Ranks may have met the calls of untraced code in another order, or taken other branches."""
-    keepers: dict[str, Any] = {
+    site_owners: dict[str, Any] = {
         name: each for name, each in model.named_modules() if hasattr(type(each), "agree_on_sites")
     }
-    everyone = gather({name: keeper.places() for name, keeper in keepers.items()})
-    for name, keeper in keepers.items():
+    everyone = gather({name: owner.places() for name, owner in site_owners.items()})
+    for name, owner in site_owners.items():
         if any(rank[name] != everyone[0][name] for rank in everyone):
-            keeper.agree_on_sites([rank[name] for rank in everyone])
+            owner.agree_on_sites([rank[name] for rank in everyone])

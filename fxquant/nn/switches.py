@@ -68,31 +68,31 @@ def _switch(model: nn.Module, switch: Switch) -> None:
 
 
 def enable_calibration(model: nn.Module) -> None:
-    """Observers on, quantization off."""
+    """Turn observers on and quantization off."""
     _switch(model, Switch(observe=""))
 
 
 def enable_calibration_woquantization(model: nn.Module, quantizer_type: str = "fake_quant") -> None:
-    """Observers on where ``quantizer_type`` is in the quantizer's name; quantization off."""
+    """Turn on the observers whose quantizer has ``quantizer_type`` in its name, and turn all quantization off."""
     _switch(model, Switch(observe=quantizer_type))
 
 
 def enable_calibration_quantization(model: nn.Module, quantizer_type: str = "fake_quant") -> None:
-    """Observers and quantization on where ``quantizer_type`` is in the quantizer's name, and off elsewhere."""
+    """Turn observers and quantization on where ``quantizer_type`` is in the quantizer's name, and off elsewhere."""
     _switch(model, Switch(observe=quantizer_type, quantize=quantizer_type))
 
 
 def enable_quantization(model: nn.Module, weight_cali_on: bool = False, act_cali_on: bool = False) -> None:
-    """Quantization on; observers off, unless asked for."""
+    """Turn quantization on, and observers off unless they are asked for."""
     observe = {(True, True): "", (True, False): _WEIGHTS, (False, True): _ACTIVATIONS}
     _switch(model, Switch(observe=observe.get((bool(weight_cali_on), bool(act_cali_on))), quantize=""))
 
 
 def disable_all(model: nn.Module) -> None:
-    """Observers and quantization off: the model computes in float."""
+    """Turn observers and quantization off, so that the model computes in float."""
     _switch(model, Switch())
 
 
 def enable_all(model: nn.Module) -> None:
-    """Observers and quantization on, as straight after preparing."""
+    """Turn observers and quantization on, as they are straight after preparing."""
     _switch(model, Switch(observe="", quantize=""))

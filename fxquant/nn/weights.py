@@ -1,20 +1,19 @@
 """The weight and bias of a convolution or matrix product, as the runtime holds them."""
 
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
 from fxquant.fake_quantize import FakeQuantize
-from fxquant.fake_quantize.kernels import fake_quantize
+from fxquant.fake_quantize.rounding import fake_quantize
 from fxquant.scheme import Grid, QuantizeScheme, along, usable_scale
 
 _BIAS_LIMIT = 1 << 30  # Half of int32's range; the other half is left for the sum of products.
 _NARROW_BIAS = QuantizeScheme(pot_scale=True)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Operands:
     """A weight and a bias, each with the grid that it lies on, if any."""
 
@@ -22,7 +21,6 @@ class Operands:
     bias: Tensor | None
     weight_grid: Grid | None = None
     bias_grid: Grid | None = None
-    packed: dict[Any, Any] = field(default_factory=dict, init=False)  # The weight as an integer kernel last wanted it.
 
 
 class QuantizedWeights(nn.Module):
@@ -45,11 +43,11 @@ class QuantizedWeights(nn.Module):
         return operands.weight, operands.bias
 
     def operands(self, weight: Tensor, bias: Tensor | None, source: FakeQuantize | None) -> Operands:
-        """What the runtime computes with. ``source`` is the quantizer of the operation's input."""
+        """Return the rounded weight and bias. ``source`` is the quantizer of the operation's input."""
         return self.quantize_operands(weight, bias, source)
 
     def rescaled(self, weight: Tensor, source: FakeQuantize | None) -> Tensor:
-        """Return the weight that undoes the equalization factor and the gain of its input's quantizer."""
+        """Return the weight that undoes the equalization factor and the smoothing scale of its input's quantizer."""
         if source is not None and source.input_factor is not None:
             weight = (weight / self.by_input_channel(source.input_factor, weight)).to(weight.dtype)
         if source is None or source.smoothing_scale is None or source.inverse_smoothing_scale is not None:
@@ -57,13 +55,13 @@ class QuantizedWeights(nn.Module):
         return (weight / self.by_input_channel(source.smoothing_scale, weight)).to(weight.dtype)
 
     def compensated(self, bias: Tensor | None, weight: Tensor, source: FakeQuantize | None) -> Tensor | None:
-        """The bias that, beside this matrix, undoes the offset of its input's quantizer."""
+        """Return the bias that, together with this matrix, undoes the offset of its input's quantizer."""
         if source is None or source.offset is None or bias is None:
             return bias
         return (bias - source.offset * weight.sum(1 - self.output_axis, dtype=torch.float32)).to(bias.dtype)
 
     def by_input_channel(self, values: Tensor, weight: Tensor) -> Tensor:
-        """One value for each input channel, shaped to multiply the weight."""
+        """Return a vector over the input channels in a shape that multiplies the weight."""
         if self.output_axis == 1:
             return along(values, 0, weight.dim())
         by_group = values.reshape(-1, weight.shape[1], *[1] * (weight.dim() - 2))
@@ -89,8 +87,8 @@ class QuantizedWeights(nn.Module):
         if bias is not None and self.bias_bit == 8:
             ends = (each.float().reshape(1) for each in bias.detach().aminmax())
             bias_grid = _NARROW_BIAS.grid(*_NARROW_BIAS.fit(*ends), None)
-        elif bias is not None and (self.bias_bit or not self.training) and _accumulates_in_int32(source, quantizer):
-            grid, bias_grid = _fit_bias(grid, bias.detach(), source.grid().scale)  # type: ignore[union-attr]
+        elif bias is not None and source is not None and self._has_int32_bias(source):
+            grid, bias_grid = _fit_bias(grid, bias.detach(), source.grid().scale)
         if grid is not own_grid:
             rounded = fake_quantize(rounded, grid, clips=False)
         if bias is None or bias_grid is None or not self.bias_bit:
@@ -98,7 +96,7 @@ class QuantizedWeights(nn.Module):
         return Operands(rounded, fake_quantize(bias, bias_grid, clips=False), grid, bias_grid)
 
     def _in_blocks(self, weight: Tensor, bias: Tensor | None) -> Operands:
-        """To the quantizer, each block of the matrix is a channel."""
+        """Quantize a matrix with a scale for each block. To the quantizer, each block is a channel."""
         quantizer, rows = self.weight_fake_quant, weight.movedim(self.output_axis, 0)
         size = quantizer.scheme.block_size
         rounded = quantizer(rows.reshape(-1, size)).reshape(rows.shape).movedim(0, self.output_axis)
@@ -112,15 +110,15 @@ class QuantizedWeights(nn.Module):
             rounded, bias, replace(grid, scale=scale, zero_point=zero_point, axis=1 - self.output_axis, block_size=size)
         )
 
-
-def _accumulates_in_int32(source: FakeQuantize | None, weight: FakeQuantize) -> bool:
-    if source is None or not source.quantizing or source.axis is not None:
-        return False
-    return all(each.bitwidth <= 8 and each.scheme.format.is_integer for each in (source, weight))
+    def _has_int32_bias(self, source: FakeQuantize) -> bool:
+        """Return whether the bias must fit an int32 accumulator. A float bias has to only in eval mode."""
+        if (self.training and not self.bias_bit) or not source.quantizing or source.axis is not None:
+            return False
+        return all(each.bitwidth <= 8 and each.scheme.format.is_integer for each in (source, self.weight_fake_quant))
 
 
 def _fit_bias(grid: Grid, bias: Tensor, input_scale: Tensor) -> tuple[Grid, Grid]:
-    """The weight's grid, and the bias's: int32 codes with the step input_scale * weight_scale.
+    """Return the weight's grid and the bias's, which has int32 codes with the step input_scale * weight_scale.
 
     In a dead channel that step is too fine to hold the bias. Runtimes round even a float bias to it, and overflow.
     Such a channel's products vanish beside its bias, so its step widens until its weights are all zero.

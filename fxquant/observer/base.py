@@ -1,13 +1,14 @@
 """What all observers share: a range per tensor or channel, kept on the device with no host synchronization."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from fxquant.errors import ConfigError
 from fxquant.scheme import QuantizeScheme
+from fxquant.utils.lowering import lowerable
 from fxquant.utils.replicas import Replicable
 
 Statistics = Mapping[str, Tensor]
@@ -18,15 +19,15 @@ FORMAT_1_BUFFERS = {"gain": "smoothing_scale", "inverse": "inverse_smoothing_sca
 class KeepsPrecision(Replicable):
     """A module whose tensors follow ``.to(device)`` but not ``.half()``: 16 bits are too few for a scale."""
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "KeepsPrecision":
         def move(tensor: Tensor) -> Tensor:
             moved = fn(tensor)
             return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
 
         return super()._apply(move, recurse)
 
-    def match_optional(self, state_dict: dict[str, Any], prefix: str, *names: str) -> None:
-        """Make or drop the buffers ``names``, as the state about to be loaded has them or not."""
+    def match_optional(self, state_dict: dict[str, Tensor], prefix: str, *names: str) -> None:
+        """Create or drop each of the buffers ``names``, to match the state that is about to be loaded."""
         for old, new in FORMAT_1_BUFFERS.items():
             if prefix + old in state_dict:
                 state_dict[prefix + new] = state_dict.pop(prefix + old)
@@ -37,10 +38,9 @@ class KeepsPrecision(Replicable):
                 setattr(self, name, None if saved is None else torch.empty_like(saved, device=own.device))
 
 
-def in_memory_order(x: Tensor) -> Tensor:
-    """The elements of ``x`` as a vector, with no copy where ``x`` is dense in any layout."""
-    if not x.is_contiguous() and not torch.compiler.is_compiling():
-        x = x.permute(sorted(range(x.dim()), key=x.stride, reverse=True))
+@lowerable
+def all_values(x: Tensor) -> Tensor:
+    """Return the elements of ``x`` as a vector, in no particular order."""
     return x.reshape(-1)
 
 
@@ -51,7 +51,7 @@ def check_option(name: str, value: object, low: float, high: float) -> None:
 
 
 class Observer(KeepsPrecision):
-    """Watches tensors and proposes the range to quantize.
+    """Collects statistics of tensors and proposes the range to quantize.
 
     A subclass overrides ``measure`` (one batch's range), ``update`` (how batches combine) or ``bounds`` (the
     answer). The defaults give the running minimum and maximum. Options are keyword-only constructor arguments.
@@ -80,11 +80,11 @@ class Observer(KeepsPrecision):
         if x.numel():
             values, before = x.detach().float(), self._snapshot()
             if self.axis is None:
-                self.update(in_memory_order(values)[None])
+                self.update(all_values(values)[None])
             else:
                 self.update(values.movedim(self.axis, 0).reshape(values.shape[self.axis], -1))
             self.count.add_(1)
-            self._reject_unless((self.max_val * 0 + self.min_val * 0).sum() == 0, before)
+            self.reject_unless((self.max_val * 0 + self.min_val * 0).sum() == 0, before)
         return x
 
     def restart_with(self, x: Tensor) -> None:
@@ -92,14 +92,14 @@ class Observer(KeepsPrecision):
         before = self._snapshot()
         self.reset()
         self(x)
-        self._reject_unless(self.rejected[0] == 0, before)
+        self.reject_unless(self.rejected[0] == 0, before)
 
     def _snapshot(self) -> dict[str, Tensor]:
         return {name: buffer.clone() for name, buffer in self._buffers.items() if buffer is not None}
 
-    def _reject_unless(self, finite: Tensor, before: dict[str, Tensor]) -> None:
-        if finite.is_cpu and not torch.compiler.is_compiling() and finite:  # Only a CPU answers without a wait.
-            return
+    @lowerable
+    def reject_unless(self, finite: Tensor, before: dict[str, Tensor]) -> None:
+        """Put the buffers ``before`` back and count a rejected batch, unless ``finite`` is true."""
         for name, earlier in before.items():
             buffer = getattr(self, name)
             if buffer.shape == earlier.shape:
@@ -109,7 +109,7 @@ class Observer(KeepsPrecision):
         self.rejected.add_(~finite)
 
     def measure(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The range of one batch, given as [channels, values]."""
+        """Return the range of one batch, given as [channels, values]."""
         return rows.amin(1), rows.amax(1)
 
     def update(self, rows: Tensor) -> None:
@@ -126,11 +126,11 @@ class Observer(KeepsPrecision):
         self.count.copy_(torch.stack([part["count"] for part in parts]).sum(0))
 
     def bounds(self) -> tuple[Tensor, Tensor]:
-        """The range to quantize, each of shape [channels]."""
+        """Return the two ends of the range to quantize, each of shape [channels]."""
         return self.min_val, self.max_val
 
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
-        """The scale and zero point for ``bounds``."""
+        """Return the scale and zero point for ``bounds``."""
         return self.scheme.fit(*self.bounds())
 
     def reset(self) -> None:

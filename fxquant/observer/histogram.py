@@ -11,33 +11,23 @@ import torch
 from torch import Tensor
 
 from fxquant.observer.base import Observer, Statistics, check_option
+from fxquant.utils.lowering import lowerable
 
 BINS = 8192
-_LANES = torch.arange(256, dtype=torch.int16, device="cpu") % 4 * BINS
 
 
 def count_bins(values: Tensor, limit: Tensor, bins: int) -> Tensor:
-    """Counts of ``values``, which lie within -limit..limit, in equal bins over that range."""
+    """Return the counts of ``values``, which lie within -limit..limit, in equal bins over that range."""
     factor = bins / 2 / limit.clamp(min=1e-30)
-
-    def count(part: Tensor) -> Tensor:
-        if part.is_cpu and not torch.compiler.is_compiling():
-            return _count_on_cpu(torch.add(bins / 2, part, alpha=factor.item()), bins)
-        return torch.histc((part * factor).add_(bins / 2), bins, 0, bins)  # There, bincount would wait for the device.
-
     # In parts, since float32 counters stop at 2^24, which the zeros after a ReLU can reach.
-    counts = [count(part) for part in values.reshape(-1).split(1 << 20)]
+    counts = [count_part(part, factor, bins) for part in values.reshape(-1).split(1 << 20)]
     return counts[0] if len(counts) == 1 else torch.stack(counts).sum(0)
 
 
-def _count_on_cpu(positions: Tensor, bins: int) -> Tensor:
-    """In a third of the time of ``histc``."""
-    index = (positions.short() if bins <= BINS else positions.int()).clamp_(0, bins - 1)
-    if bins != BINS or len(index) < 1 << 16 or len(index) % len(_LANES):
-        return torch.bincount(index, minlength=bins).float()
-    # Each of a run of zeros would wait for the one before it. So neighbours count into different histograms.
-    index.view(-1, len(_LANES)).add_(_LANES)
-    return torch.bincount(index, minlength=4 * bins).view(4, bins).sum(0).float()
+@lowerable
+def count_part(values: Tensor, factor: Tensor, bins: int) -> Tensor:
+    """Return the histogram of ``values * factor``, in bins of width one around zero."""
+    return torch.histc((values * factor).add_(bins / 2).clamp_(0, bins), bins, 0, bins)
 
 
 def bin_centres(limit: Tensor, bins: int) -> Tensor:
@@ -45,13 +35,13 @@ def bin_centres(limit: Tensor, bins: int) -> Tensor:
 
 
 def magnitudes(counts: Tensor) -> Tensor:
-    """The histogram of absolute values, with half as many bins."""
+    """Return the histogram of absolute values, with half as many bins."""
     negative, positive = counts.chunk(2)
     return negative.flip(0) + positive
 
 
 def clip_at_quantile(counts: Tensor, limit: Tensor, share: float) -> Tensor:
-    """The upper edge of the bin by which ``share`` of the magnitudes are reached."""
+    """Return the upper edge of the bin below which ``share`` of the magnitudes lie."""
     beyond = magnitudes(counts).flip(0).cumsum(0)  # Summed from the tail, where the counts are small and exact.
     kept = (beyond > (1 - share) * beyond[-1]).sum().clamp(min=1)
     return kept / len(beyond) * limit
@@ -82,17 +72,17 @@ class HistogramObserver(Observer):
         return _limit(self.min_val, self.max_val)
 
     def update(self, rows: Tensor) -> None:
-        limit = self.limit
-        # Most batches lie within the range so far. Only a CPU can be asked that without waiting for it.
-        if not rows.is_cpu or torch.compiler.is_compiling() or not self._covers(rows):
-            super().update(rows)
-            old_limit, limit = limit, self.limit
-            self.histogram.copy_(_widened(self.histogram, old_limit, limit))
+        limit = self.widen(rows)
         self.histogram.add_(count_bins(rows, limit, BINS))
 
-    def _covers(self, rows: Tensor) -> bool:
-        low, high = torch.aminmax(rows)
-        return self.count.item() > 0 and self.min_val.item() <= low.item() and high.item() <= self.max_val.item()
+    @lowerable
+    def widen(self, rows: Tensor) -> Tensor:
+        """Extend the range and the histogram so that they cover ``rows``, and return the new limit."""
+        old_limit = self.limit
+        super().update(rows)
+        limit = self.limit
+        self.histogram.copy_(_widened(self.histogram, old_limit, limit))
+        return limit
 
     def merge(self, parts: Sequence[Statistics]) -> None:
         super().merge(parts)

@@ -5,15 +5,17 @@ import enum
 import torch
 from torch import Tensor
 
+from fxquant.utils.lowering import lowerable
+
 SENTINEL = 1e4  # The least magnitude that code writes to mask a position.
 _HUGE = 1e8
 _SCALED = 500.0  # Attention divides its scores, and so a mask, by up to 20.
-_MILD = 90.0  # Swin adds -100 to its scores.
+MILDEST = 90.0  # No sentinel is smaller in magnitude. Swin adds -100 to its scores.
 _GAP = 8  # Sentinels are at least so many times larger than every real value.
 
 
 class Masks(enum.Enum):
-    """What an activation quantizer does about sentinels. None of them lets one set a range."""
+    """What an activation quantizer does about sentinels. A sentinel never sets a range."""
 
     ABSENT = "absent"  # The graph proves that there are none.
     UNLIKELY = "unlikely"  # A layer computes on the values, so only an unmistakable, finite sentinel counts.
@@ -22,6 +24,7 @@ class Masks(enum.Enum):
     KEPT = "kept"  # The tensor stays in float, since no code is low enough, as before a softmax.
 
 
+@lowerable
 def find_sentinels(x: Tensor, masks: Masks) -> Tensor | None:
     """Return where ``x`` holds sentinels, or None if it is known to hold none. It never waits for a device.
 
@@ -30,22 +33,19 @@ def find_sentinels(x: Tensor, masks: Masks) -> Tensor | None:
     """
     if masks is Masks.ABSENT or not x.numel():
         return None
-    either_sign = masks is Masks.POSSIBLE
-    answers_at_once = x.is_cpu and not torch.compiler.is_compiling()
-    if answers_at_once and not (x.amin() <= -_MILD or (either_sign and x.amax() >= SENTINEL / 2)):
-        return None
     x = x.float()
     if masks is Masks.UNLIKELY:
         return _beyond_gap(x, ((x <= -_HUGE) & (x > -torch.inf)) | (x == -SENTINEL))
     found = x == -torch.inf
-    for threshold in (_HUGE, SENTINEL / 2, _SCALED, _MILD):
+    for threshold in (_HUGE, SENTINEL / 2, _SCALED, MILDEST):
         found |= _beyond_gap(x, x <= -threshold)
-    if either_sign:
+    if masks is Masks.POSSIBLE:
         for threshold in (_HUGE, SENTINEL / 2):
             found |= _beyond_gap(-x, (x >= threshold) & (x < torch.inf))
     return found
 
 
 def _beyond_gap(x: Tensor, suspects: Tensor) -> Tensor:
+    """Return ``suspects`` if they all lie far below every other value of ``x``, and else nowhere."""
     largest_other = x.masked_fill(suspects, 0).abs_().amax()
     return suspects & (torch.where(suspects, x, -torch.inf).amax() <= -_GAP * largest_other)

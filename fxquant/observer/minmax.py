@@ -24,7 +24,7 @@ class AveragingObserver(Observer):
         self.register_buffer("pass_range", torch.zeros(4, channels), persistent=False)
 
     def share(self, earlier_passes: Tensor) -> Tensor:
-        """The weight of the newest pass in the average."""
+        """Return the weight of the newest pass in the average."""
         return 1 / (earlier_passes + 1)
 
     def update(self, rows: Tensor) -> None:

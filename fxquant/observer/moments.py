@@ -30,7 +30,7 @@ class MomentObserver(Observer):
         self.sums.copy_(torch.stack([part["sums"] for part in parts]).sum(0))
 
     def moments(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The mean, the standard deviation and the mean magnitude."""
+        """Return the mean, the standard deviation and the mean magnitude."""
         mean, square, magnitude = self.sums[1:] / self.sums[0].clamp(min=1)
         return mean.float(), (square - mean.square()).clamp(min=0).sqrt().float(), magnitude.float()
 
@@ -50,7 +50,7 @@ class ClipStdObserver(MomentObserver):
 
 
 class LSQObserver(MomentObserver):
-    """LSQ's first step: 2 mean|x| / sqrt(quant_max). An asymmetric grid shares its codes out as the extremes lie."""
+    """LSQ's first step: 2 mean|x| / sqrt(quant_max). An asymmetric grid is placed in proportion to the extremes."""
 
     def bounds(self) -> tuple[Tensor, Tensor]:
         span = 2 * self.moments()[2] * self.scheme.quant_max**0.5

@@ -17,8 +17,8 @@ _WORKING_SET = 1 << 19  # Elements per step of the search, so that it stays in c
 def search_range(
     values: Tensor, counts: Tensor | None, low: Tensor, high: Tensor, scheme: QuantizeScheme, p: float
 ) -> tuple[Tensor, Tensor]:
-    """The best clip of ``low..high`` [channels] for ``values`` [channels, n], each counted ``counts`` [n] times."""
-    if not scheme.format.is_integer:  # Their relative error is the same at any range, so clipping gains nothing.
+    """Return the best clip of ``low..high`` [channels] for ``values`` [channels, n], weighted by ``counts`` [n]."""
+    if not scheme.format.is_integer:  # The relative error is then the same at any range, so clipping cannot help.
         return low, high
     # Fine steps near the full range, where 8-bit optima lie, down to 2 % of it for few bits or far outliers.
     shares = torch.exp(-4 * torch.linspace(0, 1, _CANDIDATES, device=values.device) ** 1.5)

@@ -14,7 +14,7 @@ _LOWEST, _EXPONENTS = -40, 168
 
 
 def _range(step: Tensor, low: Tensor, high: Tensor, scheme: QuantizeScheme) -> tuple[Tensor, Tensor]:
-    """The range to which ``scheme`` fits exactly ``step``. Both ends of an asymmetric one give way in proportion."""
+    """Return the range to which ``scheme`` fits exactly ``step``. An asymmetric one keeps the ratio of its ends."""
     below, above = (-low).clamp(min=0), high.clamp(min=0)
     zero_point = (below / (below + above).clamp(min=1e-30) * scheme.quant_max).round() * (not scheme.symmetry)
     return -zero_point * step, (scheme.quant_max - zero_point) * step
@@ -54,7 +54,7 @@ class PoTModeObserver(Observer):
         low, high = self.measure(rows)
         limit = torch.maximum(-low, high)
         exponent = _best_exponent(count_bins(rows, limit, BINS), limit, low, high, self.scheme)
-        # A batch of zeros has no say.
+        # A batch of zeros casts no vote.
         self.votes.index_add_(0, (exponent - _LOWEST).clamp(0, _EXPONENTS - 1).long(), (limit > 0).float())
 
     def merge(self, parts: Sequence[Statistics]) -> None:

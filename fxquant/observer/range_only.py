@@ -5,14 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxquant.accel.compiler import Kernel
-from fxquant.observer.base import Observer, in_memory_order
+from fxquant.observer.base import Observer, all_values
+from fxquant.utils.lowering import lowerable
 from fxquant.utils.replicas import original_of
 
 _DECAY = 0.1
 
 
-def _follow(extremes: Tensor, min_val: Tensor, max_val: Tensor, count: Tensor) -> None:
+def follow(extremes: Tensor, min_val: Tensor, max_val: Tensor, count: Tensor) -> None:
+    """Widen a range to ``extremes`` at once, or narrow it by a share of the way there."""
     low, high = extremes.float()
     # A step that overflowed in half precision is skipped by the optimizer, and must leave no trace here.
     finite = low.isfinite() & high.isfinite()
@@ -21,26 +22,21 @@ def _follow(extremes: Tensor, min_val: Tensor, max_val: Tensor, count: Tensor) -
     count.add_(finite)
 
 
-def _extremes(values: Tensor) -> Tensor:
+def extremes_of(values: Tensor) -> Tensor:
     return torch.stack(torch.aminmax(values))
 
 
-@Kernel
-def _follow_values(values: Tensor, *state: Tensor) -> None:
-    _follow(_extremes(values), *state)
-
-
-@Kernel
-def _follow_scaled(rows: Tensor, a: Tensor, b: Tensor, *state: Tensor) -> None:
-    _follow(_extremes((rows * a).add_(b)), *state)
+@lowerable
+def follow_values(values: Tensor, min_val: Tensor, max_val: Tensor, count: Tensor) -> None:
+    follow(extremes_of(values), min_val, max_val, count)
 
 
 class RangeObserver(Observer):
     """Passes its input on and keeps its range current.
 
     Calibration gives the running extremes. In training the range grows at once and shrinks slowly, so that at
-    export it fits the final weights. Plain evaluation changes nothing. With a ``gain`` per channel, the range is
-    that of the input times the gain.
+    export it fits the final weights. Plain evaluation changes nothing. With a ``smoothing_scale``, the range is
+    that of the input times that scale.
 
     A tensor that is ``masked`` gets no range at all, so that the runtime leaves it in float.
     """
@@ -60,32 +56,29 @@ class RangeObserver(Observer):
         # In eval mode only a backward pass tells training with fixed BN from evaluation.
         if not (self.training or self.observing or (x.requires_grad and not torch.compiler.is_compiling())):
             return x
-        values = x.detach() if self.smoothing_scale is None else x.detach() * self.smoothing_scale
+        values = all_values(x.detach() if self.smoothing_scale is None else x.detach() * self.smoothing_scale)
         if self.training and not self.is_replica:
             with torch.no_grad():
-                _follow_values(in_memory_order(values).detach(), self.min_val, self.max_val, self.count)
+                follow_values(values.detach(), self.min_val, self.max_val, self.count)
         elif self.training or self.observing:
-            self.take(_extremes(in_memory_order(values)), calibrating=not self.training)
+            self.take(extremes_of(values), calibrating=not self.training)
         else:
-            extremes = _extremes(in_memory_order(values))
+            extremes = extremes_of(values)
             x.register_hook(lambda _: self.take(extremes, calibrating=False))
         return x
 
     def take(self, extremes: Tensor, calibrating: bool) -> None:
+        """Update the range with the least and the greatest value of one batch."""
         if self.is_replica:
             with original_of(self) as original:
                 original.take(extremes.to(original.count.device), calibrating)
         elif calibrating:
             super().forward(extremes)
         else:
-            _follow(extremes, self.min_val, self.max_val, self.count)
-
-    def follow_scaled(self, rows: Tensor, a: Tensor, b: Tensor) -> None:
-        """A training call, with no gain, on ``rows * a + b``, which a compiled kernel need not store."""
-        _follow_scaled(rows, a, b, self.min_val, self.max_val, self.count)
+            follow(extremes, self.min_val, self.max_val, self.count)
 
     def reset(self) -> None:
-        """The gain stays."""
+        """Forget the range, but keep the smoothing scale."""
         for buffer in (self.min_val, self.max_val, self.count):
             buffer.zero_()
 
@@ -93,7 +86,7 @@ class RangeObserver(Observer):
         self.observer_enabled.fill_(self.observing)
         super()._save_to_state_dict(*args)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
         self.match_optional(state_dict, prefix, "smoothing_scale")
         if (count := state_dict.get(prefix + "count")) is not None:
             # In a state that lacks the switch, a range that has seen data is taken as final.

@@ -1,34 +1,90 @@
-"""The seam between reference code and its fast forms in ``accel/``, and the switch that turns those off."""
+"""The seam between reference code and its fast forms in ``accel/``, and the switches that govern those.
+
+Reference code marks a function or method as ``@lowerable``. A file in ``accel/`` attaches a fast form to it with
+``@lowers``, together with the condition under which that form is taken. No reference code imports ``accel/``: it is
+loaded here, by name, when a lowerable function is first called.
+"""
 
 import functools
+import importlib
+import os
 from collections.abc import Callable
-from typing import Generic, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
+
+import torch
+
+from fxquant.errors import unknown
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+_Fast = TypeVar("_Fast", bound=Callable[..., object])
+_KERNEL_MODES = ("auto", "compiled", "eager")
+
 _enabled = True
+_kernel_mode = "auto"
 
 
 def set_acceleration(enabled: bool) -> None:
     """Turn all fast paths on, as they are by default, or off. Without them every model runs as plain torch."""
     global _enabled
-    _enabled = enabled
+    _enabled = bool(enabled)
 
 
 def is_accelerated() -> bool:
-    return _enabled
+    """Return whether fast paths may run. An export always traces the reference code."""
+    return _enabled and not torch.compiler.is_exporting()
 
 
-class lowerable(Generic[_P, _R]):
-    """Decorates a reference function, so that ``accel/`` can give it a faster form with the same result."""
+def set_kernel_mode(mode: str) -> None:
+    """Choose "auto" (compile in long jobs), "compiled" (compile at first use) or "eager" (never compile)."""
+    global _kernel_mode
+    if mode not in _KERNEL_MODES:
+        raise unknown("kernel mode", mode, _KERNEL_MODES)
+    _kernel_mode = mode
 
-    def __init__(self, reference: Callable[_P, _R]) -> None:
-        functools.update_wrapper(self, reference)
-        self.reference = self._fast = reference
 
-    def lowering(self, fast: Callable[_P, _R]) -> Callable[_P, _R]:
-        self._fast = fast
+def kernel_mode() -> str:
+    return _kernel_mode
+
+
+set_kernel_mode(os.environ.get("FXQUANT_KERNELS", "auto"))
+
+
+@functools.cache
+def _load_fast_paths() -> None:
+    importlib.import_module("fxquant.accel")
+
+
+def lowerable(reference: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Decorate a function so that a call takes the first of its fast forms whose condition holds.
+
+    ``torch.compile``, ``torch.export`` and ``torch.jit.trace`` see the function itself.
+    """
+    lowerings: list[tuple[Callable[_P, bool] | None, Callable[_P, _R]]] = []
+
+    @functools.wraps(reference)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+            _load_fast_paths()
+            for condition, fast in lowerings:
+                if condition is None or condition(*args, **kwargs):
+                    return fast(*args, **kwargs)
+        return reference(*args, **kwargs)
+
+    vars(call)["lowerings"] = lowerings
+    return call
+
+
+def lowers(function: Callable[..., object], when: Callable[..., bool] | None) -> Callable[[_Fast], _Fast]:
+    """Decorate a fast form of a lowerable ``function``. Both it and ``when`` take that function's arguments."""
+
+    def attach(fast: _Fast) -> _Fast:
+        vars(function)["lowerings"].append((when, fast))
         return fast
 
-    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
-        return (self._fast if _enabled else self.reference)(*args, **kwargs)
+    return attach
+
+
+def reference_of(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Return a lowerable function as it was written, for a fast form that builds on it."""
+    return vars(function)["__wrapped__"]

@@ -29,7 +29,7 @@ class Replicable(nn.Module):
 
 @contextmanager
 def original_of(replica: _Module) -> Iterator[_Module]:
-    """Give the module that ``replica`` stands for, to one thread at a time."""
+    """Yield the module that ``replica`` stands for, to one thread at a time."""
     with _LOCK:
         yield vars(replica)[_ORIGINAL]
 
@@ -43,11 +43,11 @@ def replicate(module: _Module, device: torch.device) -> _Module:
 
 
 def untracked(module: _Module) -> _Module:
-    """Return a stand-in through which the module's own parameters can be written while it is replicated.
+    """Return a shallow copy through which the module's own parameters can be written while it is replicated.
 
     A replica's parameters are views, which autograd refuses to use once it has seen them or their base written.
     """
-    twin = copy.copy(module)
+    view = copy.copy(module)
     parameters = module._parameters | vars(module).get("_former_parameters", {})
-    vars(twin).update({name: each if each is None else each.data for name, each in parameters.items()})
-    return twin
+    vars(view).update({name: each if each is None else each.data for name, each in parameters.items()})
+    return view

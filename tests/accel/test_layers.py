@@ -1,4 +1,4 @@
-"""The fused, remade and reused paths against the separate steps."""
+"""The fused, recomputing and caching paths against the separate steps."""
 
 import copy
 import pickle
@@ -10,11 +10,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fxquant
-from fxquant.accel import reuse
-from fxquant.accel.pool import LeanMaxPool
-from fxquant.utils.modules import extend
+from fxquant.accel.paths.max_pool import max_pool
+from fxquant.accel.paths.operand_cache import CACHE
+from tests.accel.comparing import assert_same_gradients, backward_nodes, hooked, saved_bytes
 from tests.helpers import Residual, calibrated, cbr, images, lively, snr
-from tests.nn.comparing import assert_same_gradients, backward_nodes, saved_bytes, watched
 
 pytestmark = pytest.mark.usefixtures("no_size_limits")
 
@@ -31,7 +30,7 @@ def network(activation, pooled):
 @pytest.mark.parametrize(("backend", "pooled"), [("tensorrt", False), ("tensorrt", True), ("onnxruntime", False)])
 def test_the_one_pass_kernel_equals_the_separate_steps(activation, backend, pooled):
     fused, x = calibrated(network(activation, pooled), backend).train(), images(8)
-    models = pickle.loads(pickle.dumps(fused)), watched(fused)
+    models = pickle.loads(pickle.dumps(fused)), hooked(fused)
     outputs = [each(x) for each in models]
     assert ["NormAndRound" in backward_nodes(y) for y in outputs] == [True, False]
     assert snr(*outputs) > 60
@@ -39,14 +38,14 @@ def test_the_one_pass_kernel_equals_the_separate_steps(activation, backend, pool
     torch.testing.assert_close(*(each.state_dict() for each in models), rtol=1e-3, atol=1e-3)
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
-            assert snr(fused.eval()(x), watched(fused)(x)) > 60
+            assert snr(fused.eval()(x), hooked(fused)(x)) > 60
 
 
 @pytest.mark.parametrize("activation", [nn.ReLU, nn.SiLU])
 @pytest.mark.parametrize("training", [True, False])
 def test_a_gradient_penalty_has_the_gradients_of_the_separate_steps(activation, training):
     fused, x = calibrated(network(activation, True)).train(training), images(8).requires_grad_()
-    models = fused, watched(fused)
+    models = fused, hooked(fused)
     slopes = [
         torch.autograd.grad(each(x).square().sum(), (x, *each.parameters()), create_graph=True) for each in models
     ]
@@ -62,7 +61,7 @@ def test_small_maps_give_the_convolutions_values_and_gradients(options):
     exact = {"extra_qconfig_dict": {"a_qscheme": {"pot_scale": True}, "w_qscheme": {"pot_scale": True}}}
     model = nn.Sequential(nn.Conv2d(8, 8, 1, bias=False), nn.Conv2d(8, 16, **options))
     fast = calibrated(model, "qdq", exact, x).train()
-    models = fast, watched(fast)
+    models = fast, hooked(fast)
     outputs = [each(x) for each in models]
     assert ["_Product" in backward_nodes(y) for y in outputs] == [True, False]
     torch.testing.assert_close(*outputs)
@@ -70,9 +69,10 @@ def test_small_maps_give_the_convolutions_values_and_gradients(options):
 
 
 @given(st.integers(2, 3), st.sampled_from([None, 1, (2, 1)]), st.integers(0, 1), st.booleans())
-def test_the_lean_pool_equals_torchs(size, stride, padding, ceil_mode):
+def test_the_memory_saving_pool_equals_torchs(size, stride, padding, ceil_mode):
     pool, x = nn.MaxPool2d(size, stride, padding, ceil_mode=ceil_mode), torch.randn(2, 3, 7, 8, requires_grad=True)
-    results = pool(x), extend(copy.deepcopy(pool), LeanMaxPool)(x)
+    results = pool(x), max_pool(pool, x)
+    assert "_MaxPool" in backward_nodes(results[1])
     torch.testing.assert_close(*([y, *torch.autograd.grad(y.square().sum(), x)] for y in results), rtol=0, atol=0)
 
 
@@ -92,4 +92,4 @@ def test_evaluation_notices_every_change_even_through_data(backend):
             assert torch.equal(prepared(x), copy.deepcopy(prepared)(x))
     fxquant.enable_calibration(prepared)
     assert torch.equal(copy.deepcopy(prepared)(x), prepared(x))
-    assert prepared.conv in reuse._KEPT and prepared.train().conv not in reuse._KEPT
+    assert prepared.conv in CACHE and prepared.train().conv not in CACHE

@@ -11,12 +11,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from fxquant.accel import chain, integer
+from fxquant.accel import int8
+from fxquant.accel.paths import integer_evaluation
+from tests.accel.comparing import assert_same_gradients, backward_nodes, hooked, saved_bytes
 from tests.helpers import activation_quantizers, assert_equals_float, calibrated, cbr, images, lively, snr
-from tests.nn.comparing import assert_same_gradients, backward_nodes, saved_bytes, watched
 
 pytestmark = pytest.mark.usefixtures("no_size_limits")
-needs_int8 = pytest.mark.skipif(not integer.largest_product(), reason="needs oneDNN's INT8 kernels")
+needs_int8 = pytest.mark.skipif(not int8.largest_product(), reason="needs oneDNN's INT8 kernels")
 
 
 def in_place(y, x):
@@ -54,7 +55,7 @@ def test_a_residual_stream_trains_as_its_separate_steps_do(join, backend):
     model, x = lively(Stream(join)), images(2, 6)
     fused = calibrated(model, backend, batch=x)
     assert_equals_float(model, fused, x)
-    models = pickle.loads(pickle.dumps(fused.train())), watched(fused)
+    models = pickle.loads(pickle.dumps(fused.train())), hooked(fused)
     outputs = [each(x) for each in models]
     if backend == "tensorrt" and join in ("in place", "swapped", "bare"):
         assert ["AddBackward" in backward_nodes(y) for y in outputs] == [False, True]
@@ -70,7 +71,7 @@ def test_second_derivatives_pass_through_a_residual_stream(join):
     torch.manual_seed(1)  # One tie that the two orders of summing round apart would spread through every BN.
     x = images(2, 6).requires_grad_()
     fused = calibrated(lively(Stream(join)), batch=x.detach()).train()
-    models = fused, watched(fused)
+    models = fused, hooked(fused)
     slopes = [torch.autograd.grad(m(x).square().sum(), (x, *m.parameters()), create_graph=True) for m in models]
     assert_same_gradients([sum(each.square().sum() for each in slope) for slope in slopes], models, 50)
 
@@ -95,7 +96,7 @@ def test_evaluation_in_codes_gives_the_values_of_the_separate_steps(backend, act
     config = {"extra_qconfig_dict": {"a_qscheme": scheme}} if backend == "academic" else None
     prepared, x = calibrated(model, backend, config), 3 * images()  # Beyond the ranges, so that codes saturate.
     with mode():
-        ours, theirs = prepared(x), watched(prepared)(x)
+        ours, theirs = prepared(x), hooked(prepared)(x)
         assert torch.equal(ours, prepared(x)) and ours.stride() == theirs.stride()
     # A sum that differs in its last bit may round the other way, which moves a few outputs.
     assert torch.isclose(ours, theirs, atol=1e-4).float().mean() > 0.95 and snr(theirs, ours) > 35
@@ -105,7 +106,7 @@ def test_evaluation_in_codes_gives_the_values_of_the_separate_steps(backend, act
 @torch.no_grad()
 def test_layers_hand_on_codes_but_a_hook_sees_floats():
     prepared, x = calibrated(lively(nn.Sequential(cbr(3, 8), cbr(8, 8), cbr(8, 8), nn.Conv2d(8, 4, 1)))), images()
-    with mock.patch.object(chain, "encode", wraps=chain.encode) as spy:
+    with mock.patch.object(integer_evaluation, "encode", wraps=integer_evaluation.encode) as spy:
         expected = prepared(x)
     assert spy.call_count <= 1
     for name in ["1.0", *activation_quantizers(prepared)]:
@@ -123,7 +124,7 @@ def test_codes_lose_no_nan(backend):
     for name, _ in prepared.named_parameters():
         broken = copy.deepcopy(prepared)
         broken.get_parameter(name).view(-1)[0] = torch.nan
-        assert torch.equal(broken(x).isnan().any(), watched(broken)(x).isnan().any()), name
+        assert torch.equal(broken(x).isnan().any(), hooked(broken)(x).isnan().any()), name
 
 
 def test_an_edit_of_the_graph_takes_effect():

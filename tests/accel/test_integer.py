@@ -9,10 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from fxquant.accel import integer
+from fxquant.accel import int8
+from fxquant.accel.paths import integer_product
 from tests.helpers import calibrated, lively, snr
 
-pytestmark = pytest.mark.skipif(not integer.largest_product(), reason="needs oneDNN's INT8 kernels")
+pytestmark = pytest.mark.skipif(not int8.largest_product(), reason="needs oneDNN's INT8 kernels")
 
 
 def both_ways(prepared, x):
@@ -22,11 +23,11 @@ def both_ways(prepared, x):
         model, given = copy.deepcopy(prepared), x.clone().requires_grad_()
         with (
             pytest.MonkeyPatch.context() as patch,
-            mock.patch.object(integer, "convolve", wraps=integer.convolve) as spy,
+            mock.patch.object(int8, "_convolve", wraps=int8._convolve) as spy,
         ):
-            patch.setattr(integer, "_PRODUCTS", 0)
+            patch.setattr(integer_product, "MIN_PRODUCTS", 0)
             if plain:
-                patch.setattr(integer, "largest_product", lambda: 0)
+                patch.setattr(int8, "largest_product", lambda: 0)
             torch.manual_seed(0)
             y = model(given)
         y.backward(torch.randn(y.shape))

@@ -1,0 +1,59 @@
+"""Questions that the predicates of several fast paths ask."""
+
+import functools
+
+import torch
+from torch import nn
+
+from fxquant.fake_quantize import FakeQuantize
+from fxquant.nn import QuantizedLayer
+from fxquant.nn.interception import is_intercepted
+from fxquant.utils.modules import has_hooks
+
+_LARGEST_CONSTANT_WEIGHT = 1 << 22  # Keeping copies of a larger weight would cost more than the time is worth.
+_LARGEST_UNROUNDED_WEIGHT = 1 << 17  # In calibration, folding a larger one again takes no longer than comparing it.
+
+
+@functools.cache
+def has_onednn() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
+def may_skip(module: nn.Module) -> bool:
+    """Return whether a kernel may do a module's work without calling it: no hook or handler waits for the call."""
+    return not (has_hooks(module) or is_intercepted(module))
+
+
+def only_rounds(quantizer: FakeQuantize) -> bool:
+    """Return whether a call only rounds to one fixed grid of integers, with the standard gradients."""
+    if quantizer.observing or not quantizer.quantizing or quantizer.smoothing_scale is not None:
+        return False
+    observer = quantizer.activation_post_process
+    fixed = observer.axis is None and quantizer.observations >= max(observer.calls, 1)
+    return fixed and quantizer.has_standard_rounding
+
+
+def gives_8_bit_codes(quantizer: FakeQuantize) -> bool:
+    """Return whether the result is sure to lie on a grid of at most 8-bit integers. A subclass may do otherwise."""
+    known = type(quantizer).quantize is FakeQuantize.quantize or not quantizer.needs_calibration
+    if not (known and quantizer.quantizing) or is_intercepted(quantizer):
+        return False
+    scheme = quantizer.scheme
+    return scheme.bit <= 8 and scheme.format.is_integer and quantizer.inverse_smoothing_scale is None
+
+
+def has_constant_operands(layer: QuantizedLayer, source: FakeQuantize | None) -> bool:
+    """Return whether the layer is being evaluated, with operands that depend only on its tensors and its source's."""
+    if torch.is_grad_enabled() or layer.training or is_intercepted(layer):
+        return False
+    own, weight = layer.weight_fake_quant, layer._parameters.get("weight")
+    if type(weight) is not nn.Parameter or not weight.is_cpu or weight.numel() > _LARGEST_CONSTANT_WEIGHT:
+        return False
+    if source is not None and type(source).grid is not FakeQuantize.grid:
+        return False
+    if own.quantizing:
+        known = gives_8_bit_codes(own) and own.has_free_scale
+    else:
+        known = weight.numel() <= _LARGEST_UNROUNDED_WEIGHT
+    # While scales are deferred, a weight that has been observed once is not observed again.
+    return known and own.calibrated and (own.deferred or not own.observing) and not has_hooks(own)

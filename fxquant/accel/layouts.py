@@ -1,0 +1,35 @@
+"""The order of a tensor's elements in memory."""
+
+import torch
+from torch import Tensor
+
+
+def is_dense(x: Tensor) -> bool:
+    """Return whether ``x`` has no gaps in memory, and its first axis outermost."""
+    return x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)
+
+
+def is_channels_last(x: Tensor) -> bool:
+    """Return whether ``x`` is dense and channels-last. With one channel or one position, only its strides tell."""
+    return x.is_contiguous(memory_format=torch.channels_last) and x.stride(1) == 1 and x.stride(3) == x.shape[1]
+
+
+def has_channels_innermost(x: Tensor) -> bool:
+    """Return whether a convolution with ``x`` as an operand gives a channels-last result."""
+    return x.dim() == 4 and x.stride(1) < x.stride(3)
+
+
+def dense_view(tensor: Tensor, like: Tensor, columns: int) -> Tensor:
+    """Return ``tensor`` in the memory order of the dense tensor ``like``: as rows of ``columns``, or 0 for a vector."""
+    if tensor.stride() != like.stride():
+        tensor = torch.empty_like(like, dtype=tensor.dtype).copy_(tensor)
+    count = tensor.numel()
+    view = (
+        tensor.as_strided((count // columns, columns), (columns, 1)) if columns else tensor.as_strided((count,), (1,))
+    )
+    return view.detach()  # This hides the original shape, on which torch.compile would specialize.
+
+
+def shaped_like(view: Tensor, like: Tensor) -> Tensor:
+    """Undo ``dense_view``."""
+    return view.as_strided(like.shape, like.stride())

@@ -1,0 +1,137 @@
+"""Rounding to a grid, and its gradients.
+
+With q = x / s and c = clamp(round(q), quant_min - z, quant_max - z):
+
+    y = c * s
+    dy/dx = 1 where nothing was clamped, else 0            (straight-through estimator)
+    dy/ds = c - q where nothing was clamped, else c        (Esser et al., "Learned Step Size Quantization", 2020)
+
+Every operation of the forward pass is exactly rounded, so a compiled form of it gives the same bits.
+"""
+
+from typing import Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from fxquant.scheme import Grid, QuantizeScheme, along
+from fxquant.utils.lowering import lowerable
+
+_State = TypeVar("_State")
+CodeRange = tuple[int, int, int | None]  # A grid without its tensors: quant_min, quant_max and the axis.
+
+
+class Context(Protocol[_State]):
+    """The ``ctx`` of an autograd function, which keeps all but its saved tensors in ``state``."""
+
+    state: _State
+    saved_tensors: tuple[Tensor, ...]
+    needs_input_grad: tuple[bool, ...]
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None: ...
+
+
+@lowerable
+def fake_quantize(
+    x: Tensor, grid: Grid, learned: Tensor | None = None, gradient_scale: float = 1.0, clips: bool = True
+) -> Tensor:
+    """Return ``x`` rounded to ``grid``, in its own dtype.
+
+    ``learned`` [channels], whose magnitude is the grid's scale, receives that scale's gradient times
+    ``gradient_scale``. Pass ``clips=False`` if the grid covers ``x``, so that the gradient is the identity.
+    """
+    if not rounds_half_to_even(grid) or grid.block_size:
+        return _round_in_any_format(x, grid, learned, gradient_scale)
+    codes = grid.quant_min, grid.quant_max, grid.axis
+    if not torch.is_grad_enabled():
+        return round_values(x, grid.scale, grid.zero_point, codes)
+    return _Round.apply(x, learned, grid.scale, grid.zero_point, (codes, gradient_scale, clips))
+
+
+def rounds_half_to_even(grid: Grid | QuantizeScheme) -> bool:
+    """Return whether the codes are integers that ``torch.round`` finds."""
+    return grid.format.is_integer and not grid.ties_up
+
+
+def with_gradient_of(value: Tensor, other: Tensor) -> Tensor:
+    """Return a tensor that is exactly ``value`` in the forward pass, and ``other`` in the backward pass."""
+    return value.detach() + (other - other.detach())
+
+
+def rounded(x: Tensor, scale: Tensor, zero_point: Tensor, low: int, high: int) -> Tensor:
+    """Return y. The scale and the zero point must broadcast against ``x``."""
+    return _steps(x, scale).round_().clamp_(low - zero_point, high - zero_point).mul_(scale).to(x.dtype)
+
+
+def gradients(x: Tensor, scale: Tensor, zero_point: Tensor, low: int, high: int, grad: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the gradients of ``x`` and of ``scale``. An infinity counts as any other clamped value."""
+    steps = _steps(x, scale)
+    nearest = steps.round()
+    codes = nearest.clamp(low - zero_point, high - zero_point)
+    inside = nearest.eq_(codes)
+    grad_scale = codes.sub_(steps.mul_(inside).nan_to_num_(0)).mul_(grad).sum_to_size(scale.shape)
+    return inside.mul_(grad).to(x.dtype), grad_scale
+
+
+@lowerable
+def round_values(x: Tensor, scale: Tensor, zero_point: Tensor, codes: CodeRange) -> Tensor:
+    """Return ``rounded`` for a scale and a zero point that are vectors."""
+    low, high, axis = codes
+    return rounded(x, _broadcast(scale, axis, x), _broadcast(zero_point, axis, x), low, high)
+
+
+@lowerable
+def round_gradients(
+    x: Tensor, scale: Tensor, zero_point: Tensor, codes: CodeRange, grad: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return ``gradients`` for a scale and a zero point that are vectors."""
+    low, high, axis = codes
+    return gradients(x, _broadcast(scale, axis, x), _broadcast(zero_point, axis, x), low, high, grad)
+
+
+def learned_gradient(grad_scale: Tensor, sign: Tensor | None, gradient_scale: float) -> Tensor | None:
+    """Return the gradient of the parameter, if any, whose magnitude is the grid's scale and whose sign is given."""
+    return None if sign is None else (grad_scale.reshape(-1) * sign).mul_(gradient_scale)
+
+
+def _steps(x: Tensor, scale: Tensor) -> Tensor:
+    return x / scale if x.dtype.itemsize >= 4 else x.float() / scale
+
+
+def _broadcast(values: Tensor, axis: int | None, x: Tensor) -> Tensor:
+    return values if values.numel() == 1 and x.dim() else along(values, axis, x.dim())
+
+
+class _Round(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Context[tuple[CodeRange, float, bool]],
+        x: Tensor,
+        learned: Tensor | None,
+        scale: Tensor,
+        zero_point: Tensor,
+        options: tuple[CodeRange, float, bool],
+    ) -> Tensor:
+        codes, _, clips = ctx.state = options
+        if clips:
+            ctx.save_for_backward(x, None if learned is None else learned.sign(), scale, zero_point)
+        y = round_values(x, scale, zero_point, codes)
+        # In torch 2.11, torch.compile gives zero gradients if the result is a tensor that was written in place.
+        return y.clone() if torch.compiler.is_compiling() else y
+
+    @staticmethod
+    def backward(ctx: Context[tuple[CodeRange, float, bool]], grad: Tensor) -> tuple[Tensor | None, ...]:
+        codes, gradient_scale, clips = ctx.state
+        if not clips:
+            return grad, None, None, None, None
+        x, sign, scale, zero_point = ctx.saved_tensors
+        grad, grad_scale = round_gradients(x.detach(), scale, zero_point, codes, grad)
+        return grad, learned_gradient(grad_scale, sign, gradient_scale), None, None, None
+
+
+def _round_in_any_format(x: Tensor, grid: Grid, learned: Tensor | None, gradient_scale: float) -> Tensor:
+    if learned is not None:
+        grid = grid.trained_by(gradient_scale * learned.abs())
+    scale, low, high = grid.broadcast(x.dim())
+    steps = _steps(x, scale).clamp(low, high)
+    return (with_gradient_of(grid.nearest(steps.detach()), steps) * scale).to(x.dtype)

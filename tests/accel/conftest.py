@@ -1,0 +1,19 @@
+import pytest
+
+from fxquant.accel import recomputation
+from fxquant.accel.paths import float_product, fused_training, integer_evaluation, integer_product
+
+THRESHOLDS = {
+    recomputation: "MIN_ELEMENTS",
+    fused_training: "MIN_RECOMPUTED",
+    integer_evaluation: "MIN_INPUTS",
+    integer_product: "MIN_PRODUCTS",
+    float_product: "MIN_MATRIX",
+}
+
+
+@pytest.fixture
+def no_size_limits(monkeypatch):
+    """Small tensors take the paths that pay only on large ones."""
+    for module, name in THRESHOLDS.items():
+        monkeypatch.setattr(module, name, 0)
