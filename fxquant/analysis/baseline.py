@@ -13,8 +13,9 @@ import torch
 from torch import nn
 
 from fxquant.nn.weights import Operands
-from fxquant.ptq.chunks import Chunk, is_same_result
-from fxquant.ptq.probes import LayerCall, in_float, intercepting_activations, intercepting_layers
+from fxquant.ptq.data.batch import RecordedBatch, is_same_result
+from fxquant.ptq.inspection.layers import LayerCall, base_of, in_float
+from fxquant.ptq.inspection.survey import Survey
 from fxquant.utils.modules import copy_model, evaluating, unwrap
 from fxquant.utils.snapshots import snapshot
 from fxquant.utils.trees import float_tensors
@@ -40,54 +41,40 @@ class Baseline:
     fitted: Mapping[str, Operands] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, model: nn.Module, chunk: Chunk, float_model: nn.Module | None = None) -> "Baseline":
+    def of(cls, model: nn.Module, batch: RecordedBatch, float_model: nn.Module | None = None) -> "Baseline":
         """Return ``model`` itself, unless its weights are fitted and the float model is given or remembered."""
         if float_model is None and model in _float_models:
             float_model = _float_models[model]()
         if float_model is None:
             return cls(model)
+        calls = fitted_calls(model, batch)
+        if not calls or (restored := _with_weights_of(unwrap(float_model), model, batch)) is None:
+            return cls(model)
+        uses = Counter(call.name for call in calls)
         with evaluating(model):
-            calls = _calls_of(model, chunk)
-            if not any(is_fitted(*each) for each in calls):
-                return cls(model)
-        restored = _with_weights_of(unwrap(float_model), model, chunk)
-        uses = Counter(call.name for call, _ in calls)
-        fitted = {call.name: operands for call, operands in calls if uses[call.name] == 1}
-        return cls(model) if restored is None else cls(restored, fitted)
+            return cls(restored, {call.name: call.operands() for call in calls if uses[call.name] == 1})
 
     def operands(self, call: LayerCall) -> Operands:
         """Return what the quantized model computes with, for a call that the baseline makes."""
         return self.fitted.get(call.name) or call.operands()
 
 
-def _calls_of(model: nn.Module, chunk: Chunk) -> list[tuple[LayerCall, Operands]]:
-    calls: list[tuple[LayerCall, Operands]] = []
-
-    def note(call: LayerCall) -> Operands:
-        calls.append((call, call.operands()))
-        return calls[-1][1]
-
-    with intercepting_layers(model, note), intercepting_activations(model, lambda _, x: x):
-        chunk(model)
-    return calls
-
-
-def has_fitted_weights(model: nn.Module, chunk: Chunk) -> bool:
-    """Return whether a layer that ``chunk`` reaches has its weights on their grid already."""
+def fitted_calls(model: nn.Module, batch: RecordedBatch) -> list[LayerCall]:
+    """Return the calls of all layers if any has fitted weights, and otherwise none."""
     with evaluating(model):
-        return any(is_fitted(*each) for each in _calls_of(model, chunk))
+        calls = Survey(model, batch).calls
+        return calls if any(is_fitted(call, call.operands()) for call in calls) else []
 
 
 def is_fitted(call: LayerCall, operands: Operands) -> bool:
     """Return whether a layer's learned weights lie on their grid already. ``operands`` are its rounded ones."""
-    stored = call.parameter if call.parameter._base is None else call.parameter._base
-    if operands.weight_grid is None or not isinstance(stored, nn.Parameter):
+    if operands.weight_grid is None or not isinstance(base_of(call.parameter), nn.Parameter):
         return False
-    weight, bits = call.float_operands().weight, call.holder.weight_fake_quant.bitwidth
+    weight, bits = call.float_operands().weight, call.quantizer.bitwidth
     return bool((operands.weight - weight).norm() < _ON_GRID * 2.0**-bits * weight.norm())
 
 
-def _with_weights_of(float_model: nn.Module, model: nn.Module, chunk: Chunk) -> nn.Module | None:
+def _with_weights_of(float_model: nn.Module, model: nn.Module, batch: RecordedBatch) -> nn.Module | None:
     """Return a copy of ``model`` with the tensors of ``float_model``, if it then computes what that does."""
     with torch.inference_mode(False):
         restored, reference = copy_model(model), copy_model(float_model, share_parameters=True)
@@ -96,6 +83,6 @@ def _with_weights_of(float_model: nn.Module, model: nn.Module, chunk: Chunk) -> 
         for name, tensor in reference.state_dict().items():
             if torch.is_tensor(tensor) and name in own and own[name].shape == tensor.shape:
                 own[name].copy_(tensor)
-        exact = snapshot(float_tensors(chunk(reference)))
+        exact = snapshot(float_tensors(batch.replay(reference)))
         with in_float(restored):
-            return restored if is_same_result([(exact, chunk(restored))]) else None
+            return restored if is_same_result([(exact, batch.replay(restored))]) else None

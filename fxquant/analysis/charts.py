@@ -14,9 +14,9 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import Tensor, nn
 
 from fxquant.analysis.errors import LayerErrors
-from fxquant.ptq.probes import intercepting_activations
-from fxquant.ptq.products import Product, watchable
-from fxquant.ptq.sample import Chunk
+from fxquant.ptq.data.batch import RecordedBatch
+from fxquant.ptq.inspection.layers import unrounded_activations
+from fxquant.ptq.inspection.products import Product, intercepting_products
 from fxquant.scheme import Grid
 from fxquant.utils.modules import evaluating
 
@@ -39,6 +39,7 @@ def _url(figure: Figure) -> str:
 
 @rc_context(_STYLE)
 def error_chart(errors: LayerErrors) -> str:
+    """Return a chart of each layer's share of the output error, and of its signal to noise."""
     figure, numbers = Figure((10, 4.4), layout="constrained"), range(1, len(errors.layers) + 1)
     top, bottom = figure.subplots(2, sharex=True)
     top.vlines(numbers, 0, [each.effect for each in errors.layers], _RED, linewidth=min(8, max(1, 400 / len(numbers))))
@@ -59,13 +60,13 @@ def error_chart(errors: LayerErrors) -> str:
 
 
 @rc_context(_STYLE)
-def histograms(model: nn.Module, chunks: Sequence[Chunk], names: Sequence[str]) -> dict[str, str]:
-    """For each named layer, its input and its weights in steps of their grids, with the points at which these clip."""
+def histograms(model: nn.Module, batches: Sequence[RecordedBatch], names: Sequence[str]) -> dict[str, str]:
+    """Return a chart for each named layer: its input and weights in steps of their grids, and where these clip."""
     found: dict[str, dict[str, tuple[list[Tensor], Grid]]] = {name: {} for name in names}
 
     def note(product: Product) -> Tensor:
         call = product.call
-        if (parts := found.get(call.holder.owner)) is not None:
+        if (parts := found.get(call.layer.owner)) is not None:
             tensors = {"input": (product.input, None if call.source is None else call.source.grid())}
             if "weights" not in parts:
                 tensors["weights"] = call.float_operands().weight, call.operands().weight_grid
@@ -76,9 +77,9 @@ def histograms(model: nn.Module, chunks: Sequence[Chunk], names: Sequence[str]) 
                     parts.setdefault(title, ([], grid))[0].append(kept)
         return product.run()
 
-    with evaluating(model), intercepting_activations(model, lambda _, x: x), watchable(model) as watch, watch(note):
-        for chunk in chunks:
-            chunk(model)
+    with evaluating(model), unrounded_activations(model), intercepting_products(model, note):
+        for batch in batches:
+            batch.replay(model)
     charts = {}
     for name, parts in found.items():
         figure = Figure((10, 1.9), layout="constrained")

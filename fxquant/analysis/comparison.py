@@ -1,7 +1,6 @@
 """A quantized model's outputs against the float model's, over many batches."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from torch import Tensor
 
@@ -12,7 +11,7 @@ from fxquant.utils.trees import float_tensors
 
 @dataclass
 class Comparison:
-    """The first output counts as class scores if it is a matrix."""
+    """Sums up the errors of outputs. If the first output is a matrix, it also counts as class scores."""
 
     outputs: OutputErrors = field(default_factory=OutputErrors)
     predictions: int = 0
@@ -20,7 +19,7 @@ class Comparison:
     labelled: int = 0
     right: list[int] = field(default_factory=lambda: [0, 0])  # In float, and quantized.
 
-    def add(self, exact: Any, quantized: Any, labels: Tensor | None = None) -> None:
+    def add(self, exact: object, quantized: object, labels: Tensor | None = None) -> None:
         pairs = list(zip(float_tensors(exact), float_tensors(quantized), strict=False))
         self.outputs.add(exact, quantized)
         if pairs and pairs[0][0].dim() == 2 and pairs[0][0].shape == pairs[0][1].shape and pairs[0][0].shape[1] > 1:
@@ -37,9 +36,9 @@ class Comparison:
                     n + int((each == labels.cpu()).sum()) for n, each in zip(self.right, guesses, strict=True)
                 ]
 
-    def figures(self) -> dict[str, Any]:
+    def figures(self) -> dict[str, object]:
         """Return the signal to noise in dB, of the worst output and of each, and the shares in per cent."""
-        found: dict[str, Any] = {"snr_db": self.outputs.snr, "snr_db_by_output": self.outputs.by_output}
+        found: dict[str, object] = {"snr_db": self.outputs.snr, "snr_db_by_output": self.outputs.by_output}
         if self.outputs.uncompared:
             found["uncompared"] = dict(self.outputs.uncompared)
         if self.predictions:

@@ -3,16 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor, nn
 
 from fxquant.analysis.baseline import FITTED_NOTE, Baseline, is_fitted
-from fxquant.analysis.sensitivity import at_width, price_layers
+from fxquant.analysis.sensitivity import at_width, layer_costs
 from fxquant.ptq.calibration import Forward
-from fxquant.ptq.probes import intercepting_activations, require_quantizing
-from fxquant.ptq.products import Product, watchable
-from fxquant.ptq.sample import Sample
+from fxquant.ptq.data.sample import Sample
+from fxquant.ptq.inspection.layers import require_quantizing, unrounded_activations
+from fxquant.ptq.inspection.products import Product, intercepting_products
 from fxquant.utils.autocast import outside_autocast
 from fxquant.utils.metrics import Agreement, OutputErrors, decibels
 from fxquant.utils.modules import evaluating, unwrap
@@ -26,18 +25,18 @@ _BYTES = 20 << 20  # Of inputs: 32 photos.
 
 @dataclass(frozen=True)
 class LayerError:
-    """``alone`` and ``accumulated`` are at the layer's result. ``effect`` is its share of the model's output error."""
+    """The error of a layer's result: with the layer ``alone`` quantized, and ``accumulated`` with those before it."""
 
     name: str
     alone: Agreement
     accumulated: Agreement
-    effect: float
+    effect: float  # Its share of the model's output error.
     output_snr: float  # Of the model, in dB, if this layer were the only one quantized.
 
 
 @dataclass(frozen=True)
 class LayerErrors(Tabular):
-    """The layers in the order in which they run."""
+    """The errors of the layers, in the order in which they run, and of the model's outputs."""
 
     layers: tuple[LayerError, ...]
     output: OutputErrors
@@ -60,7 +59,7 @@ class LayerErrors(Tabular):
 @outside_autocast
 def layer_errors(
     model: nn.Module,
-    batches: Iterable[Any] | Sample,
+    batches: Iterable[object] | Sample,
     forward: Forward | None = None,
     *,
     float_model: nn.Module | None = None,
@@ -73,8 +72,8 @@ def layer_errors(
     """
     model = require_quantizing(unwrap(model))
     sample = Sample.of(model, batches, forward)
-    baseline = Baseline.of(model, sample.chunks[0], float_model)
-    costs = price_layers(baseline, sample, progress)
+    baseline = Baseline.of(model, sample.batches[0], float_model)
+    costs = layer_costs(baseline, sample, progress)
     alone: dict[str, Agreement] = defaultdict(Agreement)
     accumulated: dict[str, Agreement] = defaultdict(Agreement)
     exact: dict[str, list[Tensor]] = defaultdict(list)
@@ -83,7 +82,7 @@ def layer_errors(
     def in_float(product: Product) -> Tensor:
         call, result = product.call, product.run()
         x = at_width(product.input, call.source, None) if call.source and call.source.quantizing else None
-        alone[call.holder.owner].add(result, product.run(operands := baseline.operands(call), x))
+        alone[call.layer.owner].add(result, product.run(operands := baseline.operands(call), x))
         if baseline.model is model and is_fitted(call, operands):
             notes.add(FITTED_NOTE)
         exact[call.name].append(result)
@@ -92,20 +91,16 @@ def layer_errors(
     def quantized(product: Product) -> Tensor:
         call, result = product.call, product.run(product.call.operands())
         if exact[call.name]:
-            accumulated[call.holder.owner].add(exact[call.name].pop(0), result)
+            accumulated[call.layer.owner].add(exact[call.name].pop(0), result)
         return result
 
     with evaluating(model), evaluating(baseline.model):
-        for chunk in with_progress(sample.first(_BYTES), "Comparing layers", progress):
+        for batch in with_progress(sample.first(_BYTES), "Comparing layers", progress):
             exact.clear()
-            with (
-                watchable(baseline.model) as watch,
-                intercepting_activations(baseline.model, lambda _, x: x),
-                watch(in_float),
-            ):
-                reference = snapshot(named_outputs(chunk(baseline.model)))
-            with watchable(model) as watch, watch(quantized):
-                output.add(reference, chunk(model))
+            with intercepting_products(baseline.model, in_float), unrounded_activations(baseline.model):
+                reference = snapshot(named_outputs(batch.replay(baseline.model)))
+            with intercepting_products(model, quantized):
+                output.add(reference, batch.replay(model))
     total = sum(cost.errors[None] for cost in costs.values()) or 1.0
     errors = {name: costs[name].errors[None] for name in alone}
     layers = (LayerError(name, alone[name], accumulated[name], e / total, decibels(e)) for name, e in errors.items())

@@ -1,31 +1,30 @@
 """MQBench's per-layer cosine similarity."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from torch import nn
 
 from fxquant.analysis.errors import layer_errors
 from fxquant.errors import unknown
+from fxquant.ptq.blockwise.config import check_module_names, is_within
 
 _TYPES = {"standalone": "alone", "interaction": "accumulated"}
 
 
 def profiling(
     model: nn.Module,
-    cali_data: Iterable[Any],
+    cali_data: Iterable[object],
     profiling_type: str = "standalone",
     module_list: Sequence[str] | None = None,
 ) -> dict[str, float]:
     """Print and return the cosine between each layer's float and quantized result. ``module_list`` picks layers."""
     if profiling_type not in _TYPES:
         raise unknown("profiling_type", profiling_type, _TYPES)
-    for name in set(module_list or ()) - dict(model.named_modules()).keys():
-        raise unknown("module", name, dict(model.named_modules()))
+    check_module_names(model, modules := module_list or ())
     cosines = {
         layer.name: getattr(layer, _TYPES[profiling_type]).cosine
         for layer in layer_errors(model, cali_data).layers
-        if not module_list or any(f"{layer.name}.".startswith(f"{name}.") for name in module_list)
+        if is_within(layer.name, modules)
     }
     print("\n".join(f"{cosine:9.6f}  {name}" for name, cosine in cosines.items()))
     return cosines

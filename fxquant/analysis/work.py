@@ -1,7 +1,6 @@
-"""The share of a model's multiply-adds whose operands are both quantized."""
+"""How much of a model is quantized: the share of its multiply-adds, and the size of its weights."""
 
-import functools
-from contextlib import ExitStack
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,39 +11,42 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.graph.ops import function_op
 from fxquant.kinds import PRODUCTS, Kind
-from fxquant.nn.interception import overriding
+from fxquant.nn.interception import intercept
 from fxquant.nn.weights import Operands
-from fxquant.ptq.probes import LayerCall, activation_quantizers, intercepting_layers
-from fxquant.ptq.sample import Chunk
+from fxquant.ptq.data.batch import RecordedBatch
+from fxquant.ptq.inspection.layers import LayerCall, intercepting_layers
+from fxquant.ptq.inspection.survey import Survey
 from fxquant.utils.modules import evaluating
 
 _COPYING = (torch.nn.functional.pad, Tensor.repeat_interleave)
 
 
 class _Counter(TorchFunctionMode):
+    """Counts all multiply-adds, and those whose operands are both in ``rounded`` or are rearranged from there."""
+
     def __init__(self) -> None:
         super().__init__()
         self.rounded = WeakTensorKeyDictionary()
         self.total = self.quantized = 0
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Tensor], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         result, op = func(*args, **kwargs or {}), function_op(func, args, kwargs)
+        rearranges = func in _COPYING or (op and op.kind is Kind.RESHAPE)
         if op and op.kind in PRODUCTS:
             ordered = op.positional(args, kwargs or {})[0]
             first, second = (ordered[index] for index in op.operands[:2])
             work = multiply_adds(op.kind, first, second, result)
             self.total += work
             self.quantized += work * (first in self.rounded and second in self.rounded)
-        elif (
-            (func in _COPYING or (op and op.kind is Kind.RESHAPE))
-            and torch.is_tensor(result)
-            and args[0] in self.rounded
-        ):
+        elif rearranges and torch.is_tensor(result) and args[0] in self.rounded:
             self.rounded[result] = True
         return result
 
 
 def multiply_adds(kind: Kind, first: Tensor, second: Tensor, result: Tensor) -> int:
+    """Return the multiply-adds of a product with these two operands."""
     if kind is Kind.ATTENTION:
         return (first.numel() + result.numel()) * second.shape[-2]
     if kind in (Kind.MATMUL, Kind.LINEAR):
@@ -52,11 +54,14 @@ def multiply_adds(kind: Kind, first: Tensor, second: Tensor, result: Tensor) -> 
     return (first if kind is Kind.DECONV else result).numel() * second[0].numel()
 
 
-def quantized_share(model: nn.Module, chunk: Chunk) -> float:
+def quantized_share(model: nn.Module, batch: RecordedBatch) -> float:
+    """Return the share of the multiply-adds whose operands are both quantized."""
     counter = _Counter()
 
-    def activation(quantizer: FakeQuantize, *args: Any, **kwargs: Any) -> Any:
-        result = type(quantizer).forward(quantizer, *args, **kwargs)
+    def activation(
+        name: str, quantizer: FakeQuantize, own: Callable[..., object], *args: object, **kwargs: object
+    ) -> object:
+        result = own(*args, **kwargs)
         if quantizer.quantizing and isinstance(result, Tensor):
             counter.rounded[result] = True
         return result
@@ -67,9 +72,14 @@ def quantized_share(model: nn.Module, chunk: Chunk) -> float:
             counter.rounded[operands.weight] = True
         return operands
 
-    with evaluating(model), intercepting_layers(model, layer), ExitStack() as stack:
-        for quantizer in activation_quantizers(model).values():
-            stack.enter_context(overriding(quantizer, "forward", functools.partial(activation, quantizer)))
-        with counter:
-            chunk(model)
+    with evaluating(model), intercepting_layers(model, layer), intercept(model, activation=activation), counter:
+        batch.replay(model)
     return counter.quantized / max(counter.total, 1)
+
+
+def weight_sizes(model: nn.Module, batch: RecordedBatch) -> dict[str, float]:
+    """Return the MiB that the parameters take in float32, and with each quantized weight at its width."""
+    calls = {call.parameter.data_ptr(): call for call in Survey(model, batch).calls}
+    saved = sum(call.weight.numel() * (4 - call.quantizer.bitwidth / 8) for call in calls.values())
+    total = 4 * sum(each.numel() for name, each in model.named_parameters() if "fake_quant" not in name)
+    return {"float_weights_mib": total / 2**20, "quantized_weights_mib": max(total - saved, 0) / 2**20}

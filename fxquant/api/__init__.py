@@ -1,1 +1,1 @@
-"""Workflows that combine the rest."""
+"""Workflows, each a pipeline of what the packages below provide."""

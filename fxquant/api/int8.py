@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from fxquant.api.quantize import quantize
 from fxquant.convert_deploy import convert_deploy, deploy_any_batch
 from fxquant.custom_quantizer.record import backend_of, backends_in
+from fxquant.deploy.axes import DynamicAxes
 from fxquant.deploy.flat import Flat, attempt, export_copy
 from fxquant.deploy.inputs import ExampleCall, by_parameter, positional_parameters
 from fxquant.deploy.interface import Interface
@@ -58,7 +59,7 @@ class Int8Module(nn.Module):
         saved = self._notes.get("state", {})
         self.state = {name: np.load(io.BytesIO(base64.b64decode(text))) for name, text in saved.items()}
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> object:
         names = [name for name in self.runner.input_names if name not in self.state]
         given = by_parameter(self._notes.get("parameters", ()), args, kwargs)
         for name, value in (self._notes.get("defaults", {}) | _fixed_arguments(given)).items():
@@ -87,7 +88,7 @@ class Int8Module(nn.Module):
             raise CheckpointError(f"'{path}' was not written by Int8Module.save. Open it with fxquant.create_runner.")
         return cls(model)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "runner"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -101,8 +102,8 @@ class Int8Module(nn.Module):
         self._open()
 
 
-def convert_to_int8(model: nn.Module, example_inputs: Any, *, dynamic_axes: Any = None) -> Int8Module:
-    """``model`` on integer kernels: ONNX Runtime's if it was prepared for those, and else OpenVINO's.
+def convert_to_int8(model: nn.Module, example_inputs: object, *, dynamic_axes: DynamicAxes | None = None) -> Int8Module:
+    """Return ``model`` on integer kernels: ONNX Runtime's if it was prepared for those, and else OpenVINO's.
 
     A float model is first quantized, with ``example_inputs`` as its calibration data. Axis 0 of each input is dynamic
     if the model allows it, unless ``dynamic_axes`` says otherwise.
@@ -148,6 +149,7 @@ def _notes(model: nn.Module, example_inputs: object) -> dict[str, object]:
 
 
 def _fixed_arguments(given: Mapping[str, object]) -> dict[str, str]:
+    """Return the arguments that are no tensors, and so are constants of the graph, as text."""
     leaves = leaves_in(given, "")
     return {name: repr(leaf) for name, leaf in leaves if leaf is None or isinstance(leaf, int | float | str)}
 
@@ -157,7 +159,8 @@ def _encoded(tensor: Tensor) -> str:
     return base64.b64encode(file.getvalue()).decode()
 
 
-def _nesting(value: Any) -> Any:
+def _nesting(value: Any) -> object:
+    """Return the nesting of a model's outputs as JSON can hold it, with 0 for each tensor."""
     if isinstance(value, Mapping) or hasattr(value, "_asdict") or hasattr(value, "__dataclass_fields__"):
         items = value if isinstance(value, Mapping) else value._asdict() if hasattr(value, "_asdict") else vars(value)
         return {"dict": {str(key): _nesting(item) for key, item in items.items()}}
@@ -170,8 +173,8 @@ def _nesting(value: Any) -> Any:
     return {"object": list(held)} if (held := named_tensors(value, objects=True)) else None
 
 
-def _nested(nesting: Any, tensors: Iterator[Tensor], of_objects: Iterator[Tensor]) -> Any:
-    """The tensors inside other objects than containers are the graph's later outputs."""
+def _nested(nesting: Any, tensors: Iterator[Tensor], of_objects: Iterator[Tensor]) -> object:
+    """Return ``tensors`` in the given nesting. ``of_objects`` are those from objects that are no containers."""
     if not nesting:
         return None if nesting is None else next(tensors)
     if "object" in nesting:

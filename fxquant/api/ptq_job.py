@@ -1,90 +1,122 @@
-"""One run of ``quantize``: its data, its ranks, and the loop that tries each step."""
+"""The stages of ``quantize``, and what they share: the float model, one reading of the data, and the ranks."""
 
+import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from torch import nn
 
-from fxquant.api.accuracy import Outcome
-from fxquant.api.mixed_precision import with_layers
-from fxquant.custom_quantizer import Backend, BackendType, get_backend, get_config
+from fxquant.analysis.float_layers import fewest_float_layers
+from fxquant.analysis.fragile_operations import LEAST_IMPROVEMENT, find_fragile_operations
+from fxquant.analysis.layer_settings import LayerSettings, with_layers
+from fxquant.analysis.sensitivity import sensitivity
+from fxquant.custom_quantizer import Backend, get_config
+from fxquant.custom_quantizer.rules import highest_precision
 from fxquant.prepare_by_platform import prepare_by_platform
 from fxquant.ptq.calibration import Forward, calibrate
-from fxquant.ptq.ranks import Ranks
-from fxquant.ptq.sample import Recorder, Sample
-from fxquant.ptq.validation import UNMEASURABLE, Candidates, Validation
-from fxquant.utils.metrics import OutputErrors
-from fxquant.utils.modules import copy_model, unwrap
+from fxquant.ptq.data.sample import Recorder, float_reference
+from fxquant.ptq.pipeline.ranks import Ranks
+from fxquant.ptq.pipeline.steps import Context, Outcome, Step, run_steps
+from fxquant.ptq.pipeline.validation import UNMEASURABLE, Validation, improves, mean_error
+from fxquant.utils.modules import copy_model, evaluating
 
-Settings = Mapping[str, Mapping[str, Any]]  # Entries for the config's ``layers``, by the names of operations.
-Step = Callable[["Job", nn.Module], Candidates]  # The changes to try on a calibrated model, until one wins.
+_GOOD_DB = 30  # A model that reaches this needs no operation in float.
 
 
 class Job:
-    """Builds quantized models from one float model and one reading of the data."""
-
-    sample: Sample
-    fitting: Sample  # The sample without the held-out examples.
-    validation: Validation
-    plain: OutputErrors  # Of plain calibration.
+    """Calibrates on all of ``batches``, as ``calibrate`` alone would, and keeps a sample of them for the steps."""
 
     def __init__(
         self,
         model: nn.Module,
-        backend: BackendType | Backend | str,
-        config: Mapping[str, Any],
+        backend: Backend,
+        config: Mapping[str, object],
+        steps: Sequence[Step],
+        batches: Iterable[object],
+        forward: Forward | None,
         progress: bool,
         sync: bool | None,
     ) -> None:
-        self.model, self.backend, self.config = model, get_backend(backend), config
-        self.progress, self.sync, self.ranks = progress, sync, Ranks()
-        self.has_held_out = False
-
-    def read(self, batches: Iterable[Any], forward: Forward | None) -> Outcome:
-        """Calibrate on all of ``batches``, as ``calibrate`` alone would, and keep a sample of them for the steps."""
-        prepared = self._prepare({})
-        self.ranks = Ranks.meet(self.model, f"{self.backend.name} {get_config(prepared)}", self.sync)
-        reference = copy_model(unwrap(self.model), share_parameters=True).eval()
+        self.model, self.backend, self.config, self.steps = model, backend, config, steps
+        prepared, reference = self._prepare({}), float_reference(model)
+        self.ranks = Ranks.meet(model, f"{backend.name} {get_config(prepared)}", sync)
         with Recorder(prepared, reference, forward) as recorder:
-            calibrate(prepared, batches, recorder, progress=self.progress, sync=self.ranks.together)
-        self.sample = self.ranks.pool(recorder.sample, prepared, forward)
-        self.fitting, held = self.sample.hold_out()
-        self.has_held_out, self.validation = bool(held), Validation(reference, held or self.sample.chunks)
-        self.plain = self.ranks.first(self.validation.measure(prepared))
-        return Outcome(prepared, self.plain)
+            calibrate(prepared, batches, recorder, progress=progress, sync=self.ranks.together)
+        sample = self.ranks.pool(recorder.sample, prepared, forward)
+        self.fitting, held_out = sample.hold_out()
+        validation = Validation(reference, held_out or sample.batches)
+        self.context = Context(sample, self.fitting if held_out else None, validation, progress)
+        self.plain = self.ranks.first(validation.measure(prepared))  # The errors of plain calibration.
+        self.calibrated = Outcome(prepared, self.plain)
 
-    def improve(self, start: Outcome, steps: Sequence[Step]) -> Outcome:
-        """Try each step on the model of ``start``, in place, and keep those that win."""
-        model, errors, kept = start.model, start.errors, dict(start.steps)
-        for step in steps if errors.by_output else ():
-            for name, change in step(self, model):
-                after = self.validation.attempt(model, change, errors, self.plain)
-                errors, kept[name] = after or errors, after is not None
-                if kept[name]:
-                    break
-        self.ranks.adopt_first(model)
-        errors, kept = self.ranks.first((errors, kept))
-        return replace(start, errors=errors, steps=kept)
+    def improve(self, start: Outcome) -> Outcome:
+        """Run the steps on the model of ``start``, in place. All ranks end with the result of the first."""
+        outcome = run_steps(start, self.steps, self.context, self.plain)
+        self.ranks.adopt_first(outcome.model)
+        errors, steps = self.ranks.first((outcome.errors, outcome.steps))
+        return replace(outcome, errors=errors, steps=steps)
 
-    def build(self, settings: Settings, steps: Sequence[Step]) -> Outcome:
-        """Quantize afresh from the sample, with ``settings`` on top of the config."""
-        self.calibrate(model := self._prepare(settings), self.ranks.together)
-        return self.improve(Outcome(model, self.validation.measure(model), settings=settings), steps)
+    def protect_fragile_operations(self, outcome: Outcome) -> Outcome:
+        """Return ``outcome``, or a far better one with the fragile operations as exact as the backend allows."""
+        if not outcome.errors.snr < _GOOD_DB:
+            return outcome
+        found = find_fragile_operations(outcome.unfitted_model(), self.fitting, self.context.validation)
+        if not (fragile := self.ranks.first(found)):
+            return outcome
+        names, backend = ", ".join(map(repr, fragile)), self.backend.name
+        settings = {name: highest_precision(self.backend, reason) or {} for name, reason in fragile.items()}
+        in_float = all("exclude" in each for each in settings.values())
+        if all(settings.values()):
+            better, goal = self._rebuild(settings), mean_error(outcome.errors) / LEAST_IMPROVEMENT
+            if improves(better.errors, self.plain, self.plain) and mean_error(better.errors) <= goal:
+                place = "in float" if in_float else f"in the widest type of {backend}, which has no float"
+                note = f"Most of the error came from {names}, now {place}. Without that the model has "
+                return replace(better, notes=(f"{note}{outcome.errors.snr:.1f} dB.",))
+        warning = (
+            f"Most of the error comes from {names}, and {backend} has neither float nor a type that is wide enough. "
+            "If you can, compute that part outside the quantized model."
+        )
+        return outcome if in_float else replace(outcome, warnings=(warning,))
 
-    def calibrate(self, model: nn.Module, sync: bool = False) -> None:
-        calibrate(model, self.sample.chunks, lambda each, chunk: chunk(each), progress=self.progress, sync=sync)
+    def rank_layers(self, outcome: Outcome) -> list[str]:
+        """Return the names of the layers, from the one that causes the most error down."""
+        costs = sensitivity(outcome.unfitted_model(), self.fitting, progress=self.context.progress)
+        return self.ranks.first(sorted(costs, key=lambda name: -costs[name].errors[None]))
 
-    def _prepare(self, settings: Settings) -> nn.Module:
-        return prepare_by_platform(self.model, self.backend, with_layers(self.config, settings)).eval()
+    def limit_drop(
+        self, outcome: Outcome, ranking: Sequence[str], evaluate: Callable[[nn.Module], float], max_drop: float
+    ) -> Outcome:
+        """Return the outcome with the fewest further layers in float whose metric is within ``max_drop`` of float."""
 
-    def caveats(self) -> tuple[str, ...]:
-        """Return warnings about what the data did not allow."""
+        def score(model: nn.Module) -> float:
+            with evaluating(own := copy_model(model)):  # The metric's calls may leave state behind.
+                return statistics.fmean(self.ranks.gather(float(evaluate(own))))
+
+        def build(names: Sequence[str]) -> Outcome:
+            excluded = {name: {"exclude": "the metric falls by more than max_drop otherwise"} for name in names}
+            return replace(self._rebuild({**outcome.settings, **excluded}), notes=outcome.notes) if names else outcome
+
+        ranking = [name for name in ranking if "exclude" not in outcome.settings.get(name, ())]
+        return fewest_float_layers(ranking, build, lambda each: score(each.model), score(self.model) - max_drop)
+
+    def with_data_warnings(self, outcome: Outcome) -> Outcome:
+        """Return ``outcome`` with a warning about what the data did not allow, if anything."""
         if not self.plain.by_output:
-            return (f"No step could be measured, so the model is only calibrated. {UNMEASURABLE}",)
-        if not self.has_held_out:
-            return (
+            warning = f"No step could be measured, so the model is only calibrated. {UNMEASURABLE}"
+        elif self.context.fitting is None:
+            warning = (
                 "The data is one call that cannot be split, so nothing could be held out. Ranges and weights were not "
-                "fitted, and the figures are those of the calibration data. Pass two batches or more.",
+                "fitted, and the figures are those of the calibration data. Pass two batches or more."
             )
-        return ()
+        else:
+            return outcome
+        return replace(outcome, warnings=(warning, *outcome.warnings))
+
+    def _rebuild(self, settings: LayerSettings) -> Outcome:
+        """Quantize afresh from the sample, with ``settings`` on top of the config."""
+        self.context.sample.calibrate(model := self._prepare(settings), self.context.progress, self.ranks.together)
+        outcome = self.improve(Outcome(model, self.context.validation.measure(model), settings=settings))
+        return replace(outcome, unfitted_state=None)  # Only the first model is analysed.
+
+    def _prepare(self, settings: LayerSettings) -> nn.Module:
+        return prepare_by_platform(self.model, self.backend, with_layers(self.config, settings)).eval()

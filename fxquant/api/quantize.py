@@ -1,64 +1,40 @@
 """Post-training quantization in one call: a list of steps, each kept only if it wins on held-out examples."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from fxquant.analysis.baseline import remember_float_model
-from fxquant.api.accuracy import announce
-from fxquant.api.float_layers import rank_layers, within_drop
-from fxquant.api.fragile import find_fragile_operations, protect
 from fxquant.api.ptq_job import Job
 from fxquant.config import Config
-from fxquant.custom_quantizer import Backend, BackendType, get_plan
+from fxquant.custom_quantizer import Backend, BackendType, get_backend
 from fxquant.custom_quantizer.rules import function_name
 from fxquant.errors import ConfigError
+from fxquant.ptq.bias_correction import bias_correction_step
 from fxquant.ptq.calibration import Forward
-from fxquant.ptq.equalization import equalize
-from fxquant.ptq.ranges import range_candidates
-from fxquant.ptq.rounding import fit_biases, fit_weights
-from fxquant.ptq.streams import find_streams
-from fxquant.ptq.validation import Candidates
+from fxquant.ptq.equalization import equalization_step
+from fxquant.ptq.pipeline.accuracy import record_accuracy
+from fxquant.ptq.pipeline.steps import Step, first_of
+from fxquant.ptq.range_search import range_search_step
+from fxquant.ptq.weight_rounding import weight_rounding_step
 from fxquant.utils.autocast import outside_autocast
 
-
-def _equalization(job: Job, model: nn.Module) -> Candidates:
-    def run() -> None:
-        equalize(model)
-        job.validation.require_float_result(model)
-        job.calibrate(model)
-
-    per_tensor = any(op.weight and not op.weight.scheme.per_channel for op in get_plan(model).ops)
-    if per_tensor and any(not stream.heads for stream in find_streams(model)):
-        yield "equalization", run
-
-
-def _ranges(job: Job, model: nn.Module) -> Candidates:
-    if job.has_held_out:
-        yield from range_candidates(model, job.fitting, progress=job.progress)
-
-
-def _weights(job: Job, model: nn.Module) -> Candidates:
-    if job.has_held_out:
-        yield "weights", partial(fit_weights, model, job.fitting, job.progress)
-        yield "biases", partial(fit_biases, model, job.fitting, job.progress)
-
-
-RANGE_STEPS, WEIGHT_STEPS = (_equalization, _ranges), (_weights,)
-STEPS = RANGE_STEPS + WEIGHT_STEPS
+STEPS: list[Step] = [
+    equalization_step,
+    range_search_step,
+    first_of(weight_rounding_step, bias_correction_step),
+]
 
 
 @torch.inference_mode(False)
 @outside_autocast
 def quantize(
     model: nn.Module,
-    batches: Iterable[Any],
+    batches: Iterable[object],
     backend: BackendType | Backend | str = BackendType.Tensorrt,
-    config: Mapping[str, Any] | None = None,
+    config: Mapping[str, object] | None = None,
     *,
     forward: Forward | None = None,
     evaluate: Callable[[nn.Module], float] | None = None,
@@ -81,18 +57,17 @@ def quantize(
     """
     if (evaluate is None) != (max_drop is None):
         raise ConfigError("evaluate= and max_drop= go together: a metric, and by how much it may fall.")
-    job = Job(model, backend, with_ptq_defaults(config), progress, sync)
-    ranged = job.improve(job.read(batches, forward), RANGE_STEPS)
-    fragile, ranking = find_fragile_operations(job, ranged), [] if evaluate is None else rank_layers(job, ranged)
-    outcome = protect(job, job.improve(ranged, WEIGHT_STEPS), fragile, STEPS)
+    job = Job(model, get_backend(backend), with_ptq_defaults(config), STEPS, batches, forward, progress, sync)
+    first = job.improve(job.calibrated)
+    outcome = job.protect_fragile_operations(first)
     if evaluate is not None and max_drop is not None:
-        outcome = within_drop(job, outcome, ranking, STEPS, evaluate, max_drop)
-    announce(replace(outcome, warnings=(*job.caveats(), *outcome.warnings)), job.plain, progress)
+        outcome = job.limit_drop(outcome, job.rank_layers(first), evaluate, max_drop)
+    record_accuracy(job.with_data_warnings(outcome), job.plain, progress)
     remember_float_model(outcome.model, model)
     return outcome.model
 
 
-def with_ptq_defaults(config: Mapping[str, Any] | None) -> dict[str, Any]:
+def with_ptq_defaults(config: Mapping[str, object] | None) -> dict[str, Any]:
     """Return ``config``, checked, with its classes by name and attention in float unless it says otherwise."""
     parsed = Config.parse(config, function_name)
     quantizer = {"exclude_attention": True, **parsed.quantizer}

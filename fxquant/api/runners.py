@@ -39,12 +39,15 @@ class TorchRunner:
         return {name: tensor.cpu().numpy() for name, tensor in outputs.items()}
 
     def layers(self) -> tuple[Layer, ...]:
-        """None: a simulation has no integer kernels."""
+        """Return no layers, since a simulation has no integer kernels."""
         return ()
 
 
 def create_runner(model: Any, runtime: str | None = None, **options: Any) -> Runner | TorchRunner:
-    """A file on "onnxruntime" (the default), "openvino", "tvm" or "tensorrt"; or a module on "torch"."""
+    """Return a runner of a file on "onnxruntime" (the default), "openvino", "tvm" or "tensorrt".
+
+    A module runs on "torch".
+    """
     if isinstance(model, nn.Module) != (str(runtime or "").lower() == "torch") and runtime is not None:
         raise ConfigError('The runtime "torch" takes a module, and the others the file that convert_deploy wrote.')
     if not isinstance(model, nn.Module):

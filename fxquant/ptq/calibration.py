@@ -1,4 +1,4 @@
-"""Setting every range from data."""
+"""Calibration: sets every range from data."""
 
 import copy
 import itertools
@@ -16,25 +16,30 @@ from fxquant.nn.parts import outer_links
 from fxquant.nn.ranges import check_finite, is_distributed, quantizers, synchronize
 from fxquant.nn.switches import Switch, SwitchKeeper
 from fxquant.observer import Observer, RangeObserver
-from fxquant.ptq.optimizers import checking_optimizers
-from fxquant.ptq.settling import check_call_selectors, find_training_sites, settle, share_first_step
+from fxquant.ptq.finalizing import (
+    check_call_selectors,
+    checking_optimizers,
+    finalize,
+    find_training_sites,
+    share_first_step,
+)
 from fxquant.utils.batches import run_batch
 from fxquant.utils.modules import evaluating, unwrap
 from fxquant.utils.progress import with_progress
 from fxquant.utils.snapshots import snapshot
 
-Forward = Callable[[nn.Module, Any], Any]
+Forward = Callable[[nn.Module, Any], object]  # Runs a model on one of the user's batches.
 
 
 def calibrate(
     model: nn.Module,
-    batches: Iterable[Any],
+    batches: Iterable[object],
     forward: Forward | None = None,
     *,
     progress: bool = True,
     sync: bool = True,
 ) -> nn.Module:
-    """Set all ranges afresh from ``batches``, and leave the model ready to evaluate or train. Returns ``model``.
+    """Set all ranges afresh from ``batches``, and leave the model ready to evaluate or train. Return ``model``.
 
     A batch is a tensor, a tuple of arguments, a dict of keyword arguments or an (input, label) pair. For anything
     else, ``forward(model, batch)`` runs one batch. Batches run in eval mode, so BN statistics do not move. If
@@ -54,7 +59,7 @@ def calibrate(
 
 
 def _calibrate(
-    model: nn.Module, batches: Iterable[Any], forward: Forward | None, progress: bool, together: bool
+    model: nn.Module, batches: Iterable[object], forward: Forward | None, progress: bool, together: bool
 ) -> None:
     with _undone_on_failure(model), evaluating(model):
         for module in model.modules():
@@ -85,13 +90,13 @@ def _calibrate(
         Switch(quantize="").apply(model)
     if number >= 0:
         find_training_sites(model, lambda copy: (forward or run_batch)(copy, snapshot(batch)))
-    settle(model)
+    finalize(model)
     if together:
         share_first_step(model)
 
 
-def as_batches(batches: Any) -> Iterable[Any]:
-    """One array or dict is one batch, not a sequence of samples or keys."""
+def as_batches(batches: Any) -> Iterable[object]:
+    """Return ``batches`` as an iterable. One array or dict is one batch, not a sequence of samples or keys."""
     if isinstance(batches, Tensor | np.ndarray | Mapping):
         return [batches]
     if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
@@ -101,6 +106,7 @@ def as_batches(batches: Any) -> Iterable[Any]:
 
 @contextmanager
 def _undone_on_failure(model: nn.Module) -> Iterator[None]:
+    """Put all quantizers and observers back as they were if the block raises."""
     kept = [m for m in model.modules() if isinstance(m, FakeQuantize | Observer | SwitchKeeper | RangeObserver)]
     attributes = [
         {name: copy.copy(value) if name == "_modules" else value for name, value in vars(m).items()} for m in kept

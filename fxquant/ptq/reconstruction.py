@@ -1,155 +1,168 @@
-"""Takes a quantized model and its float twin through their blocks side by side, and fits each block in turn."""
+"""Reconstruction (AdaRound, BRECQ and QDrop): fits each block of a quantized model to the float block's output."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fxquant.errors import suggest
-from fxquant.graph.traced import regions_of
-from fxquant.graph.untraced import paused
-from fxquant.nn.interception import overriding
-from fxquant.ptq.blocks import Block, find_blocks, forward_by_blocks
-from fxquant.ptq.descent import Example, descend
-from fxquant.ptq.fitting import Steps
-from fxquant.ptq.lockstep import in_pairs, lockstep, most_pairs, pause
-from fxquant.ptq.probes import in_float, intercepting_activations
-from fxquant.ptq.products import Product, watchable
-from fxquant.ptq.projection import back_propagate
-from fxquant.ptq.recipe import Recipe
-from fxquant.ptq.rounding import can_interleave, fit_layers, survey
-from fxquant.ptq.sample import Chunk, Sample
-from fxquant.utils.autocast import Autocast, autocasting, current_autocast
+from fxquant.nn.switches import Switch
+from fxquant.ptq.blockwise.blocks import Block, Values, running_by_blocks
+from fxquant.ptq.blockwise.config import ReconstructionConfig, check_module_names, is_within
+from fxquant.ptq.blockwise.descent import Example, descend
+from fxquant.ptq.blockwise.resume import Journal
+from fxquant.ptq.calibration import Forward
+from fxquant.ptq.data.sample import Sample
+from fxquant.ptq.estimates.projection import Projection
+from fxquant.ptq.inspection.layers import in_float, intercepting_activations, require_quantizing
+from fxquant.ptq.inspection.products import Product
+from fxquant.ptq.inspection.survey import Survey
+from fxquant.ptq.layerwise.fitting import SideBySide, side_by_side
+from fxquant.ptq.layerwise.passes import pause
+from fxquant.ptq.weight_rounding import round_layer
+from fxquant.utils.autocast import outside_autocast
 from fxquant.utils.logger import logger
-from fxquant.utils.modules import evaluating
+from fxquant.utils.modules import copy_model, evaluating, unwrap
 from fxquant.utils.progress import with_progress
 from fxquant.utils.trees import float_tensors
 
-_GRADIENT_BYTES = 20 << 20  # Of inputs: 32 photos.
+_GRADIENT_BYTES = 20 << 20  # Of inputs to back-propagate: 32 photos.
 
 
 @dataclass(frozen=True)
-class _Stop:
-    run: Callable[..., Any]
-    inputs: tuple[Any, ...]
+class _BlockCall:
+    """A block of one model, and its inputs for one batch."""
+
+    run: Callable[..., object]
+    inputs: Values
+
+    def __call__(self) -> object:
+        return self.run(*self.inputs)
 
 
-def reconstruct(
+@torch.inference_mode(False)
+@outside_autocast
+def ptq_reconstruction(
     model: nn.Module,
-    reference: nn.Module,
-    sample: Sample,
-    recipe: Recipe,
-    wanted: Callable[[str], bool],
-    done: Callable[[tuple[str, ...]], None],
+    cali_data: Iterable[object],
+    config: object = None,
+    graph_module_list: Sequence[str] | None = None,
+    *,
+    forward: Forward | None = None,
+    progress: bool = True,
+) -> nn.Module:
+    """Return a copy of a calibrated ``model``, in eval mode, with rounding, biases and scales fitted block by block.
+
+    Each block starts from the closed-form rounding of ``round_weights``. ``graph_module_list`` limits the work to the
+    modules that it names. The keys of ``config``, all optional, are the fields of ``ReconstructionConfig``.
+    """
+    settings, fitted = ReconstructionConfig.parse(config), copy_model(unwrap(model)).eval()
+    check_module_names(fitted, modules := graph_module_list or ())
+    Switch(quantize="").apply(fitted)
+    reference, journal = copy_model(require_quantizing(fitted)), Journal(fitted, settings, modules)
+    sample = Sample.of(fitted, journal.reading(cali_data, forward), forward, settings.memory_mib * 2**20 / 4)
+    journal.restore()
+    survey = Survey(fitted, sample.batches[0])
+    layers = survey.fittable_layers()
+    for prefix in settings.unmatched(layers):
+        logger.warning("%r in 'exclude_node' matches no layer that is fitted. %s", prefix, suggest(prefix, layers))
+    layers = {name for name in layers if is_within(name, modules) and not settings.excludes(name)}
+    # While a block is fitted, memory holds both models' inputs, the targets, and the tensors that skip the block.
+    batches = sample.first(settings.memory_mib * 2**20 / (4 * survey.memory_ratio))
+    with evaluating(fitted), evaluating(reference):
+        importance = _channel_importance(reference, sample, settings)
+        with side_by_side(fitted, reference, batches) as models:
+            _fit_blocks(models, layers - set(journal.fitted), importance, settings, journal, progress)
+    return fitted
+
+
+def _fit_blocks(
+    models: SideBySide,
+    pending: set[str],
+    importance: dict[tuple[str, ...], dict[int, Tensor]],
+    config: ReconstructionConfig,
+    journal: Journal,
     progress: bool,
 ) -> None:
-    """Fit the ``wanted`` layers of ``model`` in place. ``done`` hears of each block, by its layers."""
-    with evaluating(model), evaluating(reference), ExitStack() as stack:
-        products, bytes_per_input_byte = survey(model, sample)
-        for prefix in recipe.unmatched(products):
-            logger.warning(
-                "%r in 'exclude_node' matches no layer that is fitted. %s", prefix, suggest(prefix, products)
-            )
-        pending = set(filter(wanted, products))
-        # At a stop there are two models' inputs, the targets, and tensors that skip the block.
-        chunks = sample.first(recipe.memory_mib * 2**20 / (4 * bytes_per_input_byte))[: most_pairs()]
-        importance, interleave = _importance(reference, sample, recipe), can_interleave(model, chunks)
-        stack.enter_context(chunks[0].installed(model))  # Passes that overlap would each put back another's state.
+    """Fit the blocks that hold ``pending`` layers, as the passes reach them. A layer in untraced code is a block."""
 
-        def stop(block: Block, run: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
-            if not pending.isdisjoint(block.layers):
-                pause(block.layers, _Stop(run, inputs))
-            return run(*inputs)
+    def stop_at_block(block: Block, run: Callable[..., Values], inputs: Values) -> Values:
+        if not pending.isdisjoint(block.layers):
+            pause(block.layers, _BlockCall(run, inputs))
+        return run(*inputs)
 
-        blocks, _ = (stack.enter_context(_by_blocks(each, recipe, stop)) for each in (model, reference))
+    def stop_at_layer(product: Product) -> None:
+        if product.call.name in pending - in_blocks:
+            pause((product.call.name,), _BlockCall(partial(_run_layer, product), (product.input,)))
+
+    with ExitStack() as stack:
+        blocks = stack.enter_context(running_by_blocks(models.model, config.pattern == "layer", stop_at_block))
+        stack.enter_context(running_by_blocks(models.reference, config.pattern == "layer", stop_at_block))
         in_blocks = {name for block in blocks for name in block.layers}
-        watches = {each: stack.enter_context(watchable(each)) for each in (model, reference)}
-        stack.enter_context(intercepting_activations(reference, lambda _, x: x))
-
-        def single(rounds: bool, product: Product) -> Tensor:
-            if product.call.name in pending - in_blocks:
-                pause((product.call.name,), _Stop(partial(_run_product, product), (product.input,)))
-            return product.run(product.call.operands() if rounds else None)
-
-        def run(chunk: Chunk, which: nn.Module) -> None:
-            with watches[which](partial(single, which is model)):
-                chunk(which)
-
         total = len(pending - in_blocks) + sum(not pending.isdisjoint(block.layers) for block in blocks)
-        stops = lockstep([partial(run, chunk, each) for chunk in chunks for each in (model, reference)], interleave)
-        for names, found in with_progress(stops, "Reconstructing", progress, total):
-            examples = []
-            with in_float(reference):
-                for ours, exact in in_pairs(found):
-                    if targets := float_tensors(exact.run(*exact.inputs)):
-                        examples.append(Example(ours.run, ours.inputs, exact.inputs, targets))
-            if examples and (free := pending.intersection(names)):
-                # The closed form holds several tensors of each example at once.
-                size = sum(each.nbytes for each in (*float_tensors(examples[0].inputs), *examples[0].targets))
-                some = in_pairs(found)[: max(2, int(recipe.memory_mib * 2**20 / (16 * size)))]
-                runs = [[partial(each.run, *each.inputs) for each in pair] for pair in some]
-                fit_layers(model, reference, runs, free, Steps(on_grid=False), interleave=interleave)
-                del some, runs
-                descend(model, examples, free, importance.get(names, {}), recipe)
-                done(names)
+        pauses = stack.enter_context(models.running(stop_at_layer))
+        for names, pairs in with_progress(pauses, "Reconstructing", progress, total):
+            if _fit_block(models, pairs, pending.intersection(names), importance.get(names, {}), config):
+                journal.record(names)
             pending.difference_update(names)
-            del examples
 
 
-def _run_product(product: Product, x: Tensor) -> Tensor:
-    """Through the layer's own ``operands``, which whoever runs this has taken over."""
+def _fit_block(
+    models: SideBySide,
+    pairs: list[tuple[_BlockCall, _BlockCall]],
+    layers: set[str],
+    importance: dict[int, Tensor],
+    config: ReconstructionConfig,
+) -> bool:
+    """Fit ``layers`` of one block, in closed form and then by descent. Return whether there was anything to fit."""
+    with in_float(models.reference):
+        examples = [Example(ours.run, ours.inputs, exact.inputs, float_tensors(exact())) for ours, exact in pairs]
+    examples = [example for example in examples if example.targets]
+    if not examples or not layers:
+        return False
+    size = sum(each.nbytes for each in (*float_tensors(examples[0].inputs), *examples[0].targets))
+    count = max(2, int(config.memory_mib * 2**20 / (16 * size)))  # The closed form holds several copies of each.
+    replace(models, passes=pairs[:count]).fit_layers(layers, partial(round_layer, on_grid=False))
+    descend(models.model, examples, layers, importance, config)
+    return True
+
+
+def _run_layer(product: Product, x: Tensor) -> Tensor:
+    """Run a layer on ``x``. It asks for its operands again, so that the interception now in force gives them."""
     call = product.call
-    folded = {} if call.terms is None else {"fold": True}
-    return product.run(call.holder.operands(call.weight, call.bias, call.source, *call.terms or (), **folded), x)
+    fold = {} if call.folded is None else {"fold": True}
+    return product.run(call.layer.operands(call.weight, call.bias, call.source, *call.folded or (), **fold), x)
 
 
-def _importance(model: nn.Module, sample: Sample, recipe: Recipe) -> dict[tuple[str, ...], dict[int, Tensor]]:
-    """For each block and each of its results, how much each channel matters to the output (BRECQ's Fisher diagonal)."""
+def _channel_importance(
+    model: nn.Module, sample: Sample, config: ReconstructionConfig
+) -> dict[tuple[str, ...], dict[int, Tensor]]:
+    """Return how much each channel of each block's results matters to the output (BRECQ's Fisher diagonal)."""
     found: dict[tuple[str, ...], dict[int, Tensor]] = defaultdict(dict)
-    generator, handle = torch.Generator().manual_seed(0), torch.zeros((), requires_grad=True)
+    projection = Projection()
 
     def add(sums: dict[int, Tensor], index: int, gradient: Tensor) -> None:
         channel = 1 if gradient.dim() > 3 else gradient.dim() - 1
         power = gradient.float().square().mean([a for a in range(gradient.dim()) if a != channel], keepdim=True)
         sums[index] = power + sums[index] if index in sums and sums[index].shape == power.shape else power
 
-    def watch(block: Block, run: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
+    def run_with_hooks(block: Block, run: Callable[..., Values], inputs: Values) -> Values:
         results = run(*inputs)
         for index, result in enumerate(float_tensors(results)):
             if block.layers and result.requires_grad and result.dim() > 1:
                 result.register_hook(partial(add, found[block.layers], index))
         return results
 
-    with _by_blocks(model, recipe, watch), in_float(model, handle), torch.enable_grad():
-        for chunk in sample.first(_GRADIENT_BYTES):
-            back_propagate(chunk(model), handle, generator, 1)
+    with (
+        running_by_blocks(model, config.pattern == "layer", run_with_hooks),
+        in_float(model),
+        intercepting_activations(model, lambda _, x: projection.track(x)),
+        torch.enable_grad(),
+    ):
+        for batch in sample.first(_GRADIENT_BYTES):
+            projection.backward(batch.replay(model))
     return found
-
-
-@contextmanager
-def _by_blocks(model: nn.Module, recipe: Recipe, step: Callable[..., Any]) -> Iterator[list[Block]]:
-    """Have ``step(block, run, inputs)`` run each block of the model's graphs."""
-
-    def run(module: nn.Module, block: Block, autocast: Autocast, *inputs: Any) -> Any:
-        with paused(), autocasting(autocast):
-            return block.run(module, *inputs)
-
-    def each_block(module: nn.Module, block: Block, inputs: tuple[Any, ...]) -> Any:
-        return step(block, partial(run, module, block, current_autocast()), inputs)
-
-    with ExitStack() as stack:
-        found: list[Block] = []
-        for region in regions_of(model):
-            blocks = find_blocks(region, recipe.pattern == "layer")
-            shared = {name for block in blocks for name in block.inputs}
-            # A write into a tensor that other blocks read would be lost or repeated, so layers then go one by one.
-            if not any(n.all_input_nodes[0].name in shared for n in region.graph.nodes if region.is_in_place(n)):
-                found += blocks
-                forward = forward_by_blocks(region, blocks, partial(each_block, region.module))
-                stack.enter_context(overriding(region.module, "forward", forward))
-        yield found

@@ -1,60 +1,66 @@
-"""The ranges of the tensors that only a calibration table rounds.
+"""Ranges and smoothing scales for the tensors that only a calibration table rounds.
 
-Most lie inside a fused kernel. Those that a pool or a gate reads do not, and their channels can differ as much as any.
-They get a gain, which only the float model for the table applies, and undoes at once.
+Most of these lie inside a fused kernel, and are never stored. Those that a pool or a gate reads are stored, and their
+channels can differ as much as any. They get a smoothing scale, which the float model for the table applies and undoes.
 """
 
-import functools
-from contextlib import ExitStack
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor, nn
 
+from fxquant.graph.streams import Stream
 from fxquant.graph.traced import regions_of
 from fxquant.kinds import Kind
-from fxquant.nn.interception import overriding
+from fxquant.nn.interception import intercept
 from fxquant.observer import RangeObserver
-from fxquant.ptq.channels import Layouts
-from fxquant.ptq.probes import in_float, intercepting_activations
-from fxquant.ptq.sample import Sample
-from fxquant.utils.progress import with_progress
+from fxquant.ptq.inspection.survey import Survey
 
-# A channel's extreme in the sample is only a guess, so gains go part of the way, and the range leaves room.
-_EXPONENT, _LARGEST_GAIN, _HEADROOM = 0.9, 64, 1.1
+# A channel's extreme in the sample is only a guess, so smoothing goes part of the way, and the range leaves room.
+_EXPONENT, _LARGEST_SCALE, _HEADROOM = 0.9, 64, 1.1
 
 
-def update_table_ranges(model: nn.Module, stale: list[RangeObserver], sample: Sample, progress: bool) -> None:
-    """Measure the ``stale`` observers again, and those that may want a gain."""
-    exposed = {
-        observer
-        for region in regions_of(model)
-        for node in region.graph.nodes
-        if isinstance(observer := region.called(node), RangeObserver)
-        if any(region.kind(reader) in (Kind.MUL, Kind.AVG_POOL) for reader in region.readers(node))
-    }
-    peaks: dict[RangeObserver, list[Tensor]] = {observer: [] for observer in (*stale, *exposed)}
+class TableRanges:
+    """Measures the peaks of the tensors that are stored, and of those that smoothing one of ``groups`` would change."""
 
-    def note(observer: RangeObserver, x: Tensor, done: None = None) -> Tensor:
-        if isinstance(x, Tensor) and x.is_floating_point() and x.numel():
-            if not peaks[observer] and not layouts.is_feature_map(x.shape):
-                exposed.discard(observer)
-            axes = [axis for axis in range(x.dim()) if axis != 1 or observer not in exposed]
-            peaks[observer].append(torch.maximum(-x.amin(axes, True), x.amax(axes, True)).float())
+    def __init__(self, model: nn.Module, groups: Sequence[Stream], survey: Survey) -> None:
+        self._model, self._survey = model, survey
+        self._grouped = {observer for group in groups for observer in group.observers}
+        self._stored = {
+            observer
+            for region in regions_of(model)
+            for node in region.graph.nodes
+            if isinstance(observer := region.called(node), RangeObserver)
+            if any(region.kind(reader) in (Kind.MUL, Kind.AVG_POOL) for reader in region.readers(node))
+        }
+        self._smoothed: set[RangeObserver] = set()  # The stored tensors that have their channels on axis 1.
+        self._peaks: dict[RangeObserver, list[Tensor]] = defaultdict(list)
+
+    def measuring(self) -> AbstractContextManager[None]:
+        """Return a context in which the passes of the model, which must run in float, are measured."""
+        return intercept(self._model, range_only=self._measure)
+
+    def _measure(self, name: str, observer: RangeObserver, own: Callable[..., object], x: object) -> object:
+        wanted = observer in self._stored or observer in self._grouped
+        if wanted and isinstance(x, Tensor) and x.is_floating_point() and x.numel():
+            if observer not in self._peaks and observer in self._stored and self._survey.is_feature_map(x.shape):
+                self._smoothed.add(observer)
+            by_channel = observer in self._smoothed or observer in self._grouped
+            axes = [axis for axis in range(x.dim()) if axis != 1 or not by_channel]
+            self._peaks[observer].append(torch.maximum(-x.amin(axes, True), x.amax(axes, True)).float())
         return x
 
-    if not peaks:
-        return
-    with intercepting_activations(model, lambda _, x: x):
-        layouts = Layouts(model, sample.chunks[0])
-    with in_float(model), ExitStack() as stack:
-        for observer in peaks:
-            stack.enter_context(overriding(observer, "forward", functools.partial(note, observer)))
-        for chunk in with_progress(sample.chunks, "Updating table ranges", progress):
-            chunk(model)
-    for observer, seen in peaks.items():
-        if len({each.shape for each in seen}) == 1:
-            peak = torch.stack(seen).amax(0)
-            gain = (peak.max() / peak.clamp(min=1e-30)).clamp(1, _LARGEST_GAIN) ** _EXPONENT
-            observer.smoothing_scale = gain[0] if gain.numel() > 1 and gain.max() > 2 else None
-            observer.max_val.fill_(peak.max() * (1 if observer.smoothing_scale is None else _HEADROOM))
-            observer.min_val.copy_(-observer.max_val)
+    def update(self, factors: Mapping[RangeObserver, Tensor]) -> None:
+        """Set the ranges of the stored tensors, and of those whose channels have been multiplied by ``factors``."""
+        for observer, seen in self._peaks.items():
+            if (observer in self._stored or observer in factors) and len({each.shape for each in seen}) == 1:
+                peak = torch.stack(seen).amax(0)
+                if observer in factors:
+                    peak = peak * factors[observer].reshape(-1, *[1] * (peak.dim() - 2))
+                scale = (peak.max() / peak.clamp(min=1e-30)).clamp(1, _LARGEST_SCALE) ** _EXPONENT
+                pays = observer in self._smoothed and scale.max() > 2
+                observer.smoothing_scale = scale[0] if pays else None
+                observer.max_val.fill_(peak.max() * (_HEADROOM if pays else 1))
+                observer.min_val.copy_(-observer.max_val)

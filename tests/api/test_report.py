@@ -45,11 +45,11 @@ def test_the_verdict_and_a_config_that_helps(tmp_path):
     model, x = lively(Residual()), smooth(32)
     prepared = calibrated(model, "onnxruntime", {"layers": {"conv": {"w_qscheme": {"bit": 3}}}}, smooth(64))
     batches = ((part, model(part).argmax(1)) for part in x.split(8))
-    verdict = fxquant.report(model, prepared, batches, tmp_path / "r.html", exported=export(prepared, tmp_path, x[:5]))
-    figures = verdict.figures
+    summary = fxquant.report(model, prepared, batches, tmp_path / "r.html", exported=export(prepared, tmp_path, x[:5]))
+    figures = summary.figures
     assert (figures["examples"], figures["float_top1"], figures["verified"]) == (32, 100, True)
-    assert figures["snr_db"] == pytest.approx(snr(model(x), prepared(x)), abs=0.1) and "Top-1" in verdict._repr_html_()
-    facts = in_browser(verdict.path)
+    assert figures["snr_db"] == pytest.approx(snr(model(x), prepared(x)), abs=0.1) and "Top-1" in summary._repr_html_()
+    facts = in_browser(summary.path)
     assert facts["first"] == "conv" and len(facts["images"]) == 5 and all(facts["images"]) and not facts["requests"]
     better = calibrated(model, "onnxruntime", YAML(typ="safe").load(facts["config"]), smooth(64))
     assert snr(model(x), better(x)) > figures["snr_db"] + 6
@@ -79,12 +79,12 @@ class Deep(nn.Module):
 
 def test_500_layers_and_names_that_look_like_markup(tmp_path):
     model, x = Deep(), torch.randn(16, 8)
-    verdict = fxquant.report(model, calibrated(model, batch=x), [x], tmp_path / "r.html", title=HOSTILE)
-    facts = in_browser(verdict.path)
+    summary = fxquant.report(model, calibrated(model, batch=x), [x], tmp_path / "r.html", title=HOSTILE)
+    facts = in_browser(summary.path)
     assert len(facts["names"]) == 500 and facts["first"] == f"layers.{HOSTILE}" and facts["title"].startswith(HOSTILE)
     shares = [float(each.rstrip("%")) for each in facts["sorted"]]
     assert shares == sorted(shares, reverse=True) and all(facts["images"])
-    assert facts["overflow"] <= 0 and facts["height"] < 3000 and "<img" not in verdict._repr_html_()
+    assert facts["overflow"] <= 0 and facts["height"] < 3000 and "<img" not in summary._repr_html_()
     config = YAML(typ="safe").load(facts["config"])
     assert f"layers.{HOSTILE}" in [
         op.name for op in fxquant.get_plan(calibrated(model, config=config, batch=x)).float_ops

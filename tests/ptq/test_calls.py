@@ -10,7 +10,7 @@ from torch import nn
 
 import fxquant
 from fxquant.errors import CalibrationError
-from fxquant.ptq.sample import Sample
+from fxquant.ptq.data.sample import Sample
 from tests.helpers import calibrated, images, snr
 from tests.ptq.models import Mobile, smooth
 
@@ -60,9 +60,9 @@ def test_rows_that_depend_on_each_other_stay_together(kind):
 
 def test_independent_rows_are_cut_up():
     prepared = calibrated(Rows(lambda h: h), batch=(x := torch.randn(80, 8)))
-    chunks = Sample.of(prepared, [x]).chunks
-    assert sorted(chunk.rows for chunk in chunks) == [16, 32, 32]
-    assert torch.equal(torch.cat([chunk.data[0][0] for chunk in chunks]).sort(0).values, x.sort(0).values)
+    batches = Sample.of(prepared, [x]).batches
+    assert sorted(batch.rows for batch in batches) == [16, 32, 32]
+    assert torch.equal(torch.cat([batch.data[0][0] for batch in batches]).sort(0).values, x.sort(0).values)
 
 
 class Skip(nn.Module):

@@ -11,7 +11,8 @@ from torch import nn
 import fxquant
 from fxquant.api import quantize as pipeline
 from fxquant.api.ptq_job import Job
-from fxquant.ptq.validation import improves
+from fxquant.ptq.pipeline.steps import Candidate
+from fxquant.ptq.pipeline.validation import improves
 from fxquant.utils.metrics import OutputErrors
 from tests.helpers import Residual, calibrated, lively, snr, train
 from tests.ptq.models import Detector, Mobile, Transformer, smooth, uneven
@@ -32,18 +33,18 @@ def test_a_detectors_scores_count_beside_its_boxes(backend, tmp_path):
     result, plain = quantized(model, batches, backend), plainly(model, batches, backend)
     scores, plain_scores = (snr(model(x)[:, 4:], each(x)[:, 4:]) for each in (result, plain))
     assert scores > plain_scores and snr(model(x), result(x)) > scores + 10
-    accuracy, verdict = fxquant.get_accuracy(result), fxquant.report(model, result, [x], tmp_path / "r.html")
+    accuracy, summary = fxquant.get_accuracy(result), fxquant.report(model, result, [x], tmp_path / "r.html")
     assert accuracy["snr_db"]["output"] == pytest.approx(scores, abs=2)
     assert accuracy["plain_snr_db"]["output"] == pytest.approx(plain_scores, abs=2)
-    assert verdict.figures["snr_db"] == pytest.approx(scores, abs=0.1)
+    assert summary.figures["snr_db"] == pytest.approx(scores, abs=0.1)
     errors = fxquant.layer_errors(result, [x], progress=False)
     assert errors.output.snr == pytest.approx(scores, abs=0.3)
 
 
 @pytest.mark.parametrize(("build", "backend"), [(Mobile, "tensorrt"), (Transformer, "tensorrt"), (Mobile, "snpe")])
 def test_steps_that_lose_leave_no_trace(build, backend, monkeypatch):
-    monkeypatch.setattr("fxquant.ptq.validation.improves", lambda *_: False)
-    monkeypatch.setattr(pipeline, "find_fragile_operations", lambda *_: {})
+    monkeypatch.setattr("fxquant.ptq.pipeline.steps.improves", lambda *_: False)
+    monkeypatch.setattr("fxquant.api.ptq_job.find_fragile_operations", lambda *_: {})
     model, batches, x = build(), smooth(16).split(8), smooth(4)
     result, plain = quantized(model, batches, backend), plainly(model, batches, backend)
     steps = fxquant.get_accuracy(result)["steps"]
@@ -54,7 +55,7 @@ def test_steps_that_lose_leave_no_trace(build, backend, monkeypatch):
 
 
 def test_a_harmful_step_is_undone_and_the_figures_are_said_and_saved(monkeypatch, caplog, tmp_path):
-    monkeypatch.setattr(pipeline, "fit_weights", lambda model, *_: model.fc.weight.detach().mul_(0.9))
+    monkeypatch.setattr("fxquant.ptq.weight_rounding.fit_model", lambda model, *_: model.fc.weight.detach().mul_(0.9))
     model, x = lively(Residual()), smooth(8)
     with caplog.at_level(logging.INFO, "fxquant"):
         result = fxquant.quantize(model, smooth(32).split(8))
@@ -70,12 +71,47 @@ def test_a_harmful_step_is_undone_and_the_figures_are_said_and_saved(monkeypatch
     assert fxquant.get_accuracy(calibrated(model)) is None
 
 
+@pytest.mark.parametrize("sign", [1, -1], ids=["wins", "loses"])
+def test_a_new_step_is_kept_only_if_it_wins(sign, monkeypatch):
+    model, batches, x = lively(Residual()), smooth(48).split(8), smooth(32)
+    config = {"extra_qconfig_dict": {"w_qscheme": {"bit": 4}}}
+
+    def output_bias_step(quantized, context):
+        errors = torch.cat([batch.replay(model) - batch.replay(quantized) for batch in context.fitting.batches])
+        yield Candidate("output bias", lambda: quantized.fc.bias.detach().add_(sign * errors.detach().mean(0)))
+
+    monkeypatch.setattr(pipeline, "STEPS", pipeline.STEPS[:2])  # Bias correction would leave it nothing to do.
+    monkeypatch.setattr("fxquant.api.ptq_job.find_fragile_operations", lambda *_: {})
+    without = quantized(model, batches, config=config)
+    pipeline.STEPS.append(output_bias_step)
+    result = quantized(model, batches, config=config)
+    assert fxquant.get_accuracy(result)["steps"] == fxquant.get_accuracy(without)["steps"] | {"output bias": sign > 0}
+    if sign > 0:
+        assert snr(model(x), result(x)) > snr(model(x), without(x)) + 3
+    else:
+        torch.testing.assert_close(result.state_dict(), without.state_dict(), rtol=0, atol=0)
+
+
+def test_the_steps_make_no_needless_pass():
+    examples = []
+
+    def forward(model, batch):
+        examples.append(len(batch))
+        return model(batch)
+
+    quantized(Mobile(), smooth(320).split(8), forward=forward)
+    # Calibration, four passes over the fitted four fifths, four over the held-out fifth, and a few single batches.
+    assert sum(examples) <= 320 + 4 * 256 + 4 * 64 + 10 * 8
+
+
 def test_equalization_that_changes_the_float_result_is_undone_even_if_it_wins(monkeypatch):
     model, batches = nn.Sequential(*Residual().stem, nn.Conv2d(16, 16, 3, groups=16)), smooth(16).split(8)
     uneven(lively(model)[1], model[3])
     assert fxquant.get_accuracy(quantized(model, batches, "snpe"))["steps"]["equalization"]
+    equalize = fxquant.equalize
     monkeypatch.setattr(
-        pipeline, "equalize", lambda each: (fxquant.equalize(each), each.get_submodule("3").weight.detach().mul_(1.01))
+        "fxquant.ptq.equalization.equalize",
+        lambda each: (equalize(each), each.get_submodule("3").weight.detach().mul_(1.01)),
     )
     assert not fxquant.get_accuracy(quantized(model, batches, "snpe"))["steps"]["equalization"]
 
@@ -96,11 +132,11 @@ def test_no_output_pays_for_another():
 
 
 def test_the_held_out_examples_are_not_fitted_to():
-    job, x = Job(nn.Linear(8, 4), "tensorrt", {}, False, False), torch.randn(50, 8)
-    job.read([x], None)
+    x = torch.randn(50, 8)
+    context = Job(nn.Linear(8, 4), fxquant.get_backend("tensorrt"), {}, [], [x], None, False, False).context
     held, fitted = (
-        {tuple(row.tolist()) for chunk in chunks for row in chunk.data[0][0]}
-        for chunks in ([chunk for chunk, _ in job.validation.exact], job.fitting.chunks)
+        {tuple(row.tolist()) for batch in batches for row in batch.data[0][0]}
+        for batches in ([batch for batch, _ in context.validation.exact], context.fitting.batches)
     )
     assert len(held) >= 8 and len(held | fitted) == len(held) + len(fitted) == 50
 

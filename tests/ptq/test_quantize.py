@@ -10,7 +10,7 @@ from torch import nn
 
 import fxquant
 from fxquant.errors import CalibrationError, ConfigError
-from fxquant.ptq.gptq import round_with_feedback
+from fxquant.ptq.layerwise.gptq import round_with_feedback
 from tests.helpers import (
     Residual,
     UNet,
@@ -80,7 +80,7 @@ def test_an_offset_puts_a_one_sided_input_on_the_whole_symmetric_grid(activation
     assert snr(model(x), refined(x)) > 33 and snr(model(x), train(ours, x, rate=1e-6)(x)) > 30
 
 
-def test_a_tensor_with_a_gain_for_one_reader_keeps_the_others_scale_in_the_table(tmp_path):
+def test_a_tensor_with_smoothing_for_one_reader_keeps_the_others_scale_in_the_table(tmp_path):
     class TwoReaders(nn.Module):
         def __init__(self):
             super().__init__()
@@ -95,15 +95,15 @@ def test_a_tensor_with_a_gain_for_one_reader_keeps_the_others_scale_in_the_table
     assert_deploys(fxquant.calibrate(prepared, [x], progress=False), tmp_path, x)
 
 
-def test_gains_behind_relu_and_layer_norm_fold_into_weights(tmp_path):
+def test_smoothing_scales_behind_relu_and_layer_norm_fold_into_weights(tmp_path):
     chain = nn.Sequential(*Residual().stem, nn.Conv2d(16, 16, 3, groups=16))
     uneven(lively(chain)[1], chain[3])
     for model, name in ((chain, "_0"), (Transformer(), "norm")):
         prepared = quantized(model)
-        gains = {
+        scales = {
             n: q.smoothing_scale for n, q in prepared.named_modules() if n.startswith(name) and n.endswith("quantizer")
         }
-        assert any(gain is not None for gain in gains.values())
+        assert any(scale is not None for scale in scales.values())
         constants = [each.name for each in onnx.load(export(prepared, tmp_path, smooth(2)).onnx).graph.initializer]
         assert not [each for each in constants if each.startswith(name) and each.endswith(".gain")]
 

@@ -1,0 +1,1 @@
+"""Fitting one block of layers after another, by gradient descent."""

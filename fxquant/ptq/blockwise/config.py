@@ -1,0 +1,78 @@
+"""The settings of a reconstruction, under MQBench's names."""
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from fxquant.errors import ConfigError, unknown
+from fxquant.observer.base import check_option
+
+
+@dataclass(frozen=True)
+class ReconstructionConfig:
+    """The keys of a reconstruction config, with their defaults. docs/ptq.md explains them."""
+
+    pattern: str = "block"
+    max_count: int = 300
+    prob: float = 1.0
+    weight: float = 0.0
+    warm_up: float = 0.2
+    b_range: Sequence[float] = (20, 2)
+    scale_lr: float | None = None
+    round_mode: str = "learned_hard_sigmoid"
+    keep_gpu: bool = True
+    exclude_node_prefix: bool = False
+    exclude_node: Sequence[str] = ()
+    memory_mib: float = 4096
+    checkpoint: str | None = None
+
+    @classmethod
+    def parse(cls, config: object) -> "ReconstructionConfig":
+        """Return the checked settings of a dict, an EasyDict, a namespace or None."""
+        given = dict(config if isinstance(config, Mapping) else getattr(config, "__dict__", {}))
+        if config is not None and not given and not isinstance(config, Mapping):
+            raise ConfigError(f"The config must be a dict, not {config!r}.")
+        known = [each.name for each in dataclasses.fields(cls)]
+        for key in given.keys() - set(known):
+            raise unknown("key in the reconstruction config:", key, known)
+        parsed = cls(**given)
+        for key, choices in (("pattern", ("layer", "block")), ("round_mode", (cls.round_mode,))):
+            if getattr(parsed, key) not in choices:
+                raise unknown(key, getattr(parsed, key), choices)
+        for key, high in (("max_count", 1e9), ("prob", 1), ("weight", 1e6), ("warm_up", 1), ("memory_mib", 1e9)):
+            check_option(key, getattr(parsed, key), 0, high)
+        check_option("scale_lr", parsed.scale_lr or 0, 0, 1)
+        if not isinstance(parsed.b_range, Sequence) or len(parsed.b_range) != 2:
+            raise ConfigError(f"'b_range' must be two numbers, such as [20, 2], not {parsed.b_range!r}.")
+        return parsed
+
+    @property
+    def prefixes(self) -> Sequence[str]:
+        return [self.exclude_node] if isinstance(self.exclude_node, str) else self.exclude_node
+
+    def excludes(self, layer: str) -> bool:
+        """Return whether ``exclude_node`` covers a layer."""
+        return any(_starts_with(layer, prefix) for prefix in self.prefixes)
+
+    def unmatched(self, layers: Collection[str]) -> list[str]:
+        """Return the entries of ``exclude_node`` that exclude none of ``layers``."""
+        return [prefix for prefix in self.prefixes if not any(_starts_with(layer, prefix) for layer in layers)]
+
+
+def _starts_with(layer: str, prefix: str) -> bool:
+    """Return whether a layer's name has a prefix. MQBench's are of fx node names, in which dots are underscores."""
+    return layer.replace(".", "_").startswith(prefix.replace(".", "_"))
+
+
+def check_module_names(model: nn.Module, names: Collection[str]) -> None:
+    """Raise if one of ``names`` is no submodule of ``model``."""
+    known = dict(model.named_modules())
+    for name in set(names) - known.keys():
+        raise unknown("module", name, known)
+
+
+def is_within(layer: str, modules: Collection[str]) -> bool:
+    """Return whether a layer is, or lies in, one of ``modules``. An empty list stands for the whole model."""
+    return not modules or any(f"{layer}.".startswith(f"{name}.") for name in modules)

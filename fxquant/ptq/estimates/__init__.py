@@ -1,0 +1,1 @@
+"""First-order estimates of the output error that rounding a tensor causes."""

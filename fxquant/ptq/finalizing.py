@@ -1,0 +1,131 @@
+"""What calibration decides besides ranges, so that the parameters are final before an optimizer or DDP sees them."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from fxquant.custom_quantizer.missed import mark_missed
+from fxquant.custom_quantizer.record import get_plan, is_prepared, record_of
+from fxquant.custom_quantizer.sites import Site, Sites
+from fxquant.errors import suggest
+from fxquant.graph.bytecode import reachable_instructions
+from fxquant.graph.traced import TracedForward
+from fxquant.graph.untraced import PythonForward
+from fxquant.graph.watch import random_state_kept
+from fxquant.nn import QuantizedLayer
+from fxquant.nn.ranges import quantizers, synchronize
+from fxquant.nn.switches import Switch
+from fxquant.utils.logger import logger
+from fxquant.utils.modules import copy_model
+
+
+def find_training_sites(model: nn.Module, run: Callable[[nn.Module], object]) -> None:
+    """Make the quantizers of untraced calls that only training reaches, by running a copy once in train mode."""
+    classes = {each.float_class for each in model.modules() if isinstance(each, PythonForward)}
+    if not any(each.argval == "training" for cls in classes for each in reachable_instructions(cls, "forward")):  # type: ignore[arg-type]
+        return
+    copy = copy_model(model, share_parameters=True).train()
+    Switch().apply(copy)
+    for module in copy.modules():
+        module._forward_hooks = type(module._forward_hooks)()
+        if hasattr(module, "running_mean"):
+            module.training = False  # It could fail on one sample, or wait for other ranks.
+    # A model that needs targets to train fails here. Its remaining quantizers are made in the first step.
+    with contextlib.suppress(Exception), torch.no_grad(), random_state_kept():
+        run(copy)
+    for path, sites in copy.named_modules():
+        for name, place in sites.places().items() if isinstance(sites, Sites) else ():
+            model.get_submodule(path).site(name, place)  # type: ignore[operator]
+
+
+def check_call_selectors(model: nn.Module) -> None:
+    """Warn of each selector for a call in untraced code that has matched none. Only calibration shows those calls."""
+    for part in filter(is_prepared, model.modules()):
+        rules = record_of(part).rules
+        for selector in (each for each in rules.config.layers if "@" in each):
+            names = [op.name for op in get_plan(part).ops]
+            if not any(rules.selects(selector, name) for name in names):
+                logger.warning(
+                    "%r in the config matches no call that calibration has seen, and so has had no effect. %s",
+                    selector,
+                    suggest(selector, names),
+                )
+
+
+def finalize(model: nn.Module) -> None:
+    """Decide what the quantizers without a range do, and which quantizers train."""
+    mark_missed(model, loaded=False)
+    _freeze_bypassed(model)
+    _freeze_outside_adapters(model)
+
+
+def _freeze_outside_adapters(model: nn.Module) -> None:
+    """Freeze the quantizers outside PEFT's adapters. PEFT saves only those, and would lose any other trained scale."""
+    if any(isinstance(vars(each).get("peft_config"), dict) for each in model.modules()):
+        layers = (each for each in model.modules() if isinstance(each, QuantizedLayer) and each.weight.requires_grad)
+        saved = {quantizer for layer in layers for quantizer in quantizers(layer).values()}
+        for quantizer in set(quantizers(model).values()) - saved:
+            quantizer.requires_grad_(False)
+
+
+def _freeze_bypassed(model: nn.Module) -> None:
+    """Freeze the quantizers that untraced code goes around, since DDP waits for every trainable parameter."""
+    borrowed = {site.plan.weight_owner for site in model.modules() if isinstance(site, Site)}
+    for module in model.modules():
+        if isinstance(module, QuantizedLayer):
+            bypassed = module.sites is not None and module.sites.path in borrowed
+        else:
+            layers = (each for each in module.modules() if isinstance(each, QuantizedLayer))
+            bypassed = isinstance(module, TracedForward) and any(each.sites and each.sites._modules for each in layers)
+        for name, quantizer in quantizers(module).items() if bypassed else ():
+            if not quantizer.calibrated and "@" not in name:
+                quantizer.requires_grad_(False)
+
+
+def share_first_step(model: nn.Module) -> None:
+    """Have the ranks pool the ranges that the first training step sets: those of an auxiliary head, say."""
+    found = quantizers(model)
+    if any(not each.calibrated and each.needs_calibration for each in found.values()):
+        hook = _FirstStep({name for name, quantizer in found.items() if quantizer.calibrated})
+        hook.key = model.register_forward_hook(hook).id
+
+
+class _FirstStep:
+    """A forward hook that pools the new ranges after the first training call, and then removes itself."""
+
+    key = -1
+
+    def __init__(self, known: set[str]) -> None:
+        self.known = known
+
+    def __call__(self, model: nn.Module, args: object, output: object) -> None:
+        if model.training and torch.is_grad_enabled():
+            del model._forward_hooks[self.key]
+            synchronize(model, only=quantizers(model).keys() - self.known)
+
+
+@contextlib.contextmanager
+def checking_optimizers(model: nn.Module, function: str) -> Iterator[None]:
+    """Warn if ``function``, the body of the block, gives ``model`` parameters that an existing optimizer lacks."""
+    before = set(model.parameters())
+    yield
+    new = [name for name, each in model.named_parameters() if each.requires_grad and each not in before]
+    if new and _is_optimized(before):
+        logger.warning(
+            "%s has added %d parameters, such as %r, which the optimizer that was made earlier does not have. They "
+            "will not train, and their gradients will pile up. Make the optimizer again.",
+            function,
+            len(new),
+            new[0],
+        )
+
+
+def _is_optimized(parameters: set[nn.Parameter]) -> bool:
+    """Return whether an optimizer holds one of ``parameters``. Nothing but the garbage collector lists optimizers."""
+    optimizers = [each for each in gc.get_objects() if issubclass(type(each), Optimizer)]
+    groups = (group for each in optimizers for group in vars(each).get("param_groups", ()))
+    return any(not parameters.isdisjoint(group["params"]) for group in groups)

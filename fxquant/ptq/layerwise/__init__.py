@@ -1,0 +1,1 @@
+"""Fitting one layer after another, in closed form."""

@@ -1,0 +1,132 @@
+"""Takes a quantized model and a float copy through their layers side by side, and has a method fit each in turn."""
+
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxquant.ptq.data.batch import RecordedBatch
+from fxquant.ptq.data.sample import Sample
+from fxquant.ptq.inspection.layers import intercepting_layers, unrounded_activations
+from fxquant.ptq.inspection.products import Product, ProductInterceptor
+from fxquant.ptq.inspection.survey import Survey
+from fxquant.ptq.layerwise.passes import Pass, interleaved, pause, run_to_pauses
+from fxquant.utils.metrics import OutputErrors
+from fxquant.utils.modules import copy_model, evaluating
+from fxquant.utils.progress import with_progress
+from fxquant.utils.snapshots import snapshot
+from fxquant.utils.trees import float_tensors
+
+ProductPairs = Sequence[tuple[Product, Product]]  # For each batch, a layer's product in the quantized and float model.
+LayerMethod = Callable[[ProductPairs, torch.Generator], None]  # Changes one layer's weight or bias in place.
+_MEMORY = 1_500 << 20  # For the activations of all passes together.
+_SAME_DB = 70  # Two runs of a pass differ only where a kernel is not deterministic.
+
+
+def fit_model(model: nn.Module, sample: Sample, method: LayerMethod, progress: bool) -> None:
+    """Apply ``method`` to each layer that can be fitted, with the input that the fitted layers before it give."""
+    reference, survey = copy_model(model), Survey(model, sample.batches[0])
+    batches = sample.first(_MEMORY / (5 * survey.memory_ratio))
+    with evaluating(model), evaluating(reference), side_by_side(model, reference, batches) as models:
+        models.fit_layers(survey.fittable_layers(), method, progress)
+
+
+@contextmanager
+def side_by_side(model: nn.Module, reference: nn.Module, batches: list[RecordedBatch]) -> Iterator["SideBySide"]:
+    """Yield the passes of both models over as many of ``batches`` as there may be threads for."""
+    batches = batches[: max(8, 1024 // torch.get_num_threads())]  # Each thread keeps a pool of OpenMP threads.
+    passes = [(partial(batch.replay, model), partial(batch.replay, reference)) for batch in batches]
+    with batches[0].installed(model):  # Passes that overlap would each put back another's state.
+        yield SideBySide(model, reference, passes, _can_interleave(model, batches))
+
+
+@dataclass(frozen=True)
+class SideBySide:
+    """Pairs of passes, one through the quantized ``model`` and one through ``reference``, which rounds nothing."""
+
+    model: nn.Module
+    reference: nn.Module
+    passes: Sequence[tuple[Pass, Pass]]
+    interleave: bool
+
+    @contextmanager
+    def running(self, before_product: Callable[[Product], None]) -> Iterator[Iterator[tuple[Any, list[Any]]]]:
+        """Yield an iterator over the keys at which the passes ``pause``, each with the pairs of values left there."""
+        products = ProductInterceptor()
+
+        def compute(rounds: bool, product: Product) -> Tensor:
+            before_product(product)
+            return product.run(product.call.operands() if rounds else None)
+
+        def run(one_pass: Pass, rounds: bool) -> None:
+            with products.handled_by(partial(compute, rounds)):
+                one_pass()
+
+        passes = [partial(run, each, not index) for pair in self.passes for index, each in enumerate(pair)]
+        with (
+            intercepting_layers(self.model, products.operands),
+            intercepting_layers(self.reference, products.operands),
+            unrounded_activations(self.reference),
+            closing(run_to_pauses(passes, self.interleave)) as pauses,
+        ):
+            yield _in_pairs(pauses)
+
+    def fit_layers(self, names: set[str], method: LayerMethod, progress: bool = False) -> None:
+        """Apply ``method`` to the layers in ``names``, in the order in which the passes reach them."""
+        pending, generator = set(names), torch.Generator().manual_seed(0)
+
+        def stop(product: Product) -> None:
+            if product.call.name in pending:
+                pause(product.call.name, product)
+
+        with self.running(stop) as pauses:
+            for name, pairs in with_progress(pauses, "Fitting weights", progress, len(pending)):
+                pairs[:] = [(a, b) for a, b in pairs if a.input.shape == b.input.shape and a.input.numel()]
+                if pairs and name in pending:
+                    method(pairs, generator)
+                pending.discard(name)
+
+
+def _in_pairs(pauses: Iterator[tuple[Hashable, dict[int, object]]]) -> Iterator[tuple[Hashable, list[object]]]:
+    """Yield each key with the values of passes 0 and 1, 2 and 3 and so on, where both have paused."""
+    for key, values in pauses:
+        pairs: list[object] = [(values[n], values[n + 1]) for n in values if n % 2 == 0 and n + 1 in values]
+        yield key, pairs
+        pairs.clear()  # This frees the activations before the passes go on.
+
+
+def _can_interleave(model: nn.Module, batches: list[RecordedBatch]) -> bool:
+    """Return whether two passes that take turns, layer by layer, give what they give one after the other.
+
+    They do not if the model keeps a tensor on ``self``, writes a cache, draws random numbers or holds a lock.
+    """
+    pair = [batches[0], next((each for each in batches if each.bytes != batches[0].bytes), batches[-1])]
+    products, errors = ProductInterceptor(), OutputErrors()
+    outputs: dict[tuple[int, bool], object] = {}
+
+    def run(index: int, pausing: bool) -> None:
+        turns = itertools.count()
+
+        def take_turn(product: Product) -> Tensor:
+            if pausing:
+                pause(next(turns), None)
+            return product.run()
+
+        with products.handled_by(take_turn):
+            outputs[index, pausing] = snapshot(float_tensors(pair[index].replay(model)))
+
+    with intercepting_layers(model, products.operands), unrounded_activations(model):
+        try:
+            for _ in interleaved([partial(run, index, True) for index in range(2)]):
+                pass
+        except Exception:  # If it is the model's own fault, it comes again when the passes run alone.
+            return False
+        for index in range(2):
+            run(index, False)
+            errors.add(outputs[index, False], outputs[index, True])
+    return not errors.uncompared and errors.snr > _SAME_DB

@@ -1,0 +1,1 @@
+"""The steps of ``quantize``: their interface, their validation, and the figures that they reach."""

@@ -1,0 +1,127 @@
+"""Post-training quantization by several ranks: finding out whether all take part, and ending with one model."""
+
+import hashlib
+import pickle
+import time
+from dataclasses import dataclass, replace
+from itertools import zip_longest
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from fxquant.errors import ConfigError
+from fxquant.nn.ranges import is_distributed
+from fxquant.ptq.calibration import Forward
+from fxquant.ptq.data.batch import RecordedBatch
+from fxquant.ptq.data.sample import MOST_BATCHES, Sample, count_within
+from fxquant.utils.logger import logger
+from fxquant.utils.modules import device_of
+from fxquant.utils.trees import map_tensors
+
+_T = TypeVar("_T")
+_WAIT_SECONDS = 15.0  # Well below any usual timeout of a barrier in which the other ranks may be waiting.
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """The ranks that quantize one model. Unless they are ``together``, no method communicates."""
+
+    together: bool = False
+
+    @classmethod
+    def meet(cls, model: nn.Module, settings: str, sync: bool | None) -> "Ranks":
+        """Return ranks that are together if all have the same weights and ``settings``. With ``sync``, they must."""
+        if sync is False or not is_distributed():
+            return cls()
+        if not sync and not _all_arrive():
+            logger.warning(
+                "Not all ranks called quantize within %g seconds, so this rank works alone. Pass sync=False if that "
+                "is meant, which saves the wait, or sync=True on all ranks to wait for them.",
+                _WAIT_SECONDS,
+            )
+            return cls()
+        if len(set(cls(True).gather(_fingerprint(model, settings)))) == 1:
+            return cls(True)
+        if sync:
+            raise ConfigError(
+                "The ranks passed different weights, backends or configs to quantize. Load the same model on all, "
+                "or pass sync=False to quantize each rank's own."
+            )
+        logger.warning("The ranks passed different weights, backends or configs to quantize, so each works alone.")
+        return cls()
+
+    def gather(self, value: _T) -> list[_T]:
+        """Return the ``value`` of each rank."""
+        values = [value] * (dist.get_world_size() if self.together else 1)
+        if self.together:
+            dist.all_gather_object(values, value)
+        return values
+
+    def first(self, value: _T) -> _T:
+        """Return the ``value`` of rank 0."""
+        values = [value]
+        if self.together:
+            dist.broadcast_object_list(values, 0)
+        return values[0]
+
+    def adopt_first(self, model: nn.Module) -> None:
+        """Give ``model`` the state that it has on rank 0. Equal work on two devices need not give equal bits."""
+        if self.together:
+            state = {name: x.cpu() if torch.is_tensor(x) else x for name, x in model.state_dict().items()}
+            model.load_state_dict(self.first(state))
+
+    def pool(self, sample: Sample, model: nn.Module, forward: Forward | None) -> Sample:
+        """Return a sample of the same bounded size to which each rank has given its share."""
+        if not self.together:
+            return sample
+        mine = sample.batches[: max(1, count_within(sample.batches, sample.most_bytes / dist.get_world_size()))]
+        try:
+            packed = pickle.dumps([_pack(batch) for batch in mine])
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            logger.warning("This rank's batches set the ranges, but cannot be sent to the others: %s", error)
+            packed = pickle.dumps([])
+        shares = [[_unpack(model, forward, *each) for each in pickle.loads(share)] for share in self.gather(packed)]
+        pooled = [batch for turn in zip_longest(*shares) for batch in turn if batch is not None]
+        return replace(sample, batches=pooled[:MOST_BATCHES] or sample.batches)
+
+
+def _pack(batch: RecordedBatch) -> tuple[RecordedBatch, list[bool]]:
+    """Return the batch with its tensors on the CPU, and for each whether it was there before."""
+    on_cpu: list[bool] = []
+
+    def moved(tensor: torch.Tensor) -> torch.Tensor:
+        on_cpu.append(tensor.is_cpu)
+        return tensor.cpu()
+
+    data, state = map_tensors(moved, (batch.data, dict(batch.state)))
+    return replace(batch, data=data, state=state, forward=None), on_cpu
+
+
+def _unpack(model: nn.Module, forward: Forward | None, batch: RecordedBatch, on_cpu: list[bool]) -> RecordedBatch:
+    stays, device = iter(on_cpu), device_of(model)
+    data, state = map_tensors(lambda x: x if next(stays) else x.to(device), (batch.data, batch.state))
+    return replace(batch, data=data, state=state, forward=forward)
+
+
+def _all_arrive() -> bool:
+    """Return whether all ranks arrive in time. They meet in the group's store, since a collective could hang."""
+    store = dist.PrefixStore("fxquant/quantize", dist.group.WORLD.get_group_store())  # type: ignore[union-attr]
+    meeting = store.compare_set("meeting", "", "0").decode()
+    complete = store.add(f"{meeting}/arrived", 1) == dist.get_world_size()
+    deadline = time.monotonic() + _WAIT_SECONDS
+    while not complete and not store.check([f"{meeting}/decision"]) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    # The first rank to decide does so for all, so that a rank that comes just too late waits for nobody.
+    decision = store.compare_set(f"{meeting}/decision", "", "together" if complete else "alone")
+    store.compare_set("meeting", meeting, str(int(meeting) + 1))
+    return decision == b"together"
+
+
+def _fingerprint(model: nn.Module, settings: str) -> str:
+    digest = hashlib.sha256(settings.encode())
+    for parameter in model.parameters():
+        values = parameter.detach().reshape(-1)
+        digest.update(repr((parameter.shape, values[:: len(values) // 64 + 1].tolist())).encode())
+    return digest.hexdigest()

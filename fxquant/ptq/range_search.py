@@ -1,0 +1,94 @@
+"""Chooses each activation's range by the error that it is estimated to cause at the model's output."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import nn
+
+from fxquant.custom_quantizer.record import record_of
+from fxquant.fake_quantize import FakeQuantize
+from fxquant.graph.streams import streams_in
+from fxquant.graph.traced import regions_of
+from fxquant.ptq.calibration import Forward
+from fxquant.ptq.data.sample import Sample
+from fxquant.ptq.estimates.influence import Influence, fill_histograms, measure_ranges
+from fxquant.ptq.estimates.range_error import best_range
+from fxquant.ptq.inspection.survey import Survey
+from fxquant.ptq.pipeline.steps import Candidate, Context, run_alone
+from fxquant.ptq.smoothing import smooth
+from fxquant.ptq.table_ranges import TableRanges
+from fxquant.utils.autocast import outside_autocast
+from fxquant.utils.modules import evaluating
+
+
+@outside_autocast
+def search_ranges(
+    model: nn.Module,
+    batches: Iterable[object] | Sample,
+    forward: Forward | None = None,
+    *,
+    rescale: bool = True,
+    progress: bool = True,
+) -> bool:
+    """Set the activation ranges of a calibrated model, and with ``rescale`` its smoothing scales, in place.
+
+    The result is measured on examples held out from ``batches``. If it loses, ranges without smoothing are tried, and
+    then the model is left as it was. Return whether it has changed.
+    """
+    record_of(model)  # Raises unless the model is prepared.
+    return run_alone(partial(range_search_step, rescale=rescale), model, batches, forward, progress)
+
+
+def range_search_step(model: nn.Module, context: Context, rescale: bool = True) -> Iterator[Candidate]:
+    """Propose the ranges with the least estimated output error: first with smoothing and offsets, then without."""
+    if (sample := context.fitting) is None:
+        return
+    groups, survey = list(streams_in(list(regions_of(model)))), Survey(model, sample.batches[0])
+    table = TableRanges(model, groups, survey)
+    with table.measuring():
+        influences = measure_ranges(model, sample, survey, groups, context.progress)
+    influences = fill_histograms(model, sample, influences, context.progress)
+    influences = {q: each for q, each in influences.items() if q.scheme.format.is_integer and q.offset is None}
+    # The estimates leave out the weights that write a tensor, which is right only if each channel has its own scale.
+    can_smooth = all(call.quantizer.axis is not None for x in influences.values() for call in x.readers.values())
+    one_sided = {quantizer for quantizer, each in influences.items() if _wants_offset(quantizer, each)}
+
+    def apply(rescaling: bool) -> None:
+        own = {quantizer: replace(each) for quantizer, each in influences.items()}  # Smoothing changes them.
+        with evaluating(model):
+            for quantizer in one_sided if rescaling else ():
+                own[quantizer].scheme = replace(quantizer.scheme, symmetry=False)
+            if rescaling and can_smooth:
+                table.update(smooth(own, groups, bool(record_of(model).rules.backend.outputs)))
+            for quantizer, influence in own.items():
+                _set_range(quantizer, influence)
+            for call in survey.calls:
+                call.refit_grid()
+
+    if rescale and (can_smooth or one_sided):
+        yield Candidate("ranges and smoothing", partial(apply, True))
+    yield Candidate("ranges", partial(apply, False))
+
+
+def _wants_offset(quantizer: FakeQuantize, influence: Influence) -> bool:
+    """Return whether a tensor leaves half of its grid unused, and the biases of its readers could undo an offset."""
+    can_undo = all(
+        call.bias is not None and call.norm is None and not call.quantizer.scheme.block_size
+        for call in influence.readers.values()
+    )
+    one_sided = quantizer.scheme.signed and bool(-influence.low.min() < influence.high.max() / 4)
+    return can_undo and one_sided and quantizer.rescaling == "weights" and influence.trailing_axes == 0
+
+
+def _set_range(quantizer: FakeQuantize, influence: Influence) -> None:
+    """Give a quantizer its best range. If that is for an asymmetric scheme, an offset stands in for the zero point."""
+    best = best_range(quantizer, influence)
+    if influence.scheme == quantizer.scheme:
+        quantizer.set_range(best.low, best.high)
+        return
+    scale, zero_point = influence.scheme.fit(best.low, best.high)
+    quantizer.amplify(torch.ones_like(influence.low))
+    quantizer.offset = ((zero_point + quantizer.quant_min) * scale).reshape(1)
+    quantizer.set_range(-quantizer.quant_max * scale, quantizer.quant_max * scale)
