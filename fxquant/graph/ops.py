@@ -1,16 +1,24 @@
-"""The op table: every spelling of an operation, mapped to its kind. Passes and backends speak of kinds."""
+"""The op table, which maps every spelling of an operation to its kind, and all else that depends on spellings.
+
+Passes and backends speak of kinds, so ``torch.add(a, b)``, ``a.add(b)`` and ``a += b`` are the same to them. An
+operation only rearranges values if this table gives it the kind ``RESHAPE``.
+"""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from fxquant.kinds import Kind
 from fxquant.nn.batch_norm import FrozenBatchNorm
+from fxquant.nn.layer_kinds import LAYER_KINDS
+from fxquant.utils.modules import has_replaced_forward, user_class
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -21,8 +29,8 @@ class Op:
     parameters: tuple[str, ...] = ("input",)
     operands: tuple[int, ...] = (0,)
 
-    def positional(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        """The same call, with the leading parameters given by position."""
+    def positional(self, args: Sequence[_T], kwargs: Mapping[str, _T]) -> tuple[list[_T], dict[str, _T]]:
+        """Return the arguments of the same call, with the leading parameters given by position."""
         ordered, named = list(args), dict(kwargs)
         for name in self.parameters[len(args) :]:
             if name not in named:
@@ -31,11 +39,14 @@ class Op:
         return ordered, named
 
 
-_TABLE: dict[Any, Op] = {}
+_TABLE: dict[object, Op] = {}
 
 
 def register_op(
-    spelling: Any, kind: Kind | str, parameters: Sequence[str] = ("input",), operands: Sequence[int] = (0,)
+    spelling: Callable[..., object],
+    kind: Kind | str,
+    parameters: Sequence[str] = ("input",),
+    operands: Sequence[int] = (0,),
 ) -> None:
     """Declare that a function or module class is an operation of ``kind``.
 
@@ -60,9 +71,47 @@ def _dims(*patterns: str) -> str:
     return " ".join(pattern.format(dims) for pattern in patterns for dims in (1, 2, 3))
 
 
-_register(Kind.CONV, _dims("Conv{}d", "conv{}d"), "input weight bias", (0, 1))
-_register(Kind.DECONV, _dims("ConvTranspose{}d", "conv_transpose{}d"), "input weight bias", (0, 1))
-_register(Kind.LINEAR, "Linear linear", "input weight bias", (0, 1))
+# Graphs call these for "a += b" and its like. torch.fx would write operator.iadd as that statement, which also rebinds
+# a size that other nodes still read.
+def iadd(input: object, other: object) -> object:
+    return operator.iadd(input, other)
+
+
+def isub(input: object, other: object) -> object:
+    return operator.isub(input, other)
+
+
+def imul(input: object, other: object) -> object:
+    return operator.imul(input, other)
+
+
+def itruediv(input: object, other: object) -> object:
+    return operator.itruediv(input, other)
+
+
+def augmented(input: object, other: object, name: str) -> object:
+    return getattr(operator, name)(input, other)
+
+
+def unpack(values: Iterable[_T], count: int) -> tuple[_T, ...]:
+    """Return the items of ``values``, as an assignment to ``count`` targets takes them."""
+    items = tuple(values)
+    if len(items) != count:
+        raise ValueError(f"expected {count} values to unpack, got {len(items)}")
+    return items
+
+
+IN_PLACE_ARITHMETIC = {iadd: Kind.ADD, isub: Kind.SUB, imul: Kind.MUL, itruediv: Kind.DIV}
+IN_PLACE_OPERATORS = frozenset({*IN_PLACE_ARITHMETIC, augmented, operator.setitem})
+ITEM_ASSIGNMENTS = (operator.setitem, "__setitem__", Tensor.__setitem__)
+CASTS = ("to", "type", "type_as", Tensor.to, Tensor.type_as)  # Only their first argument gives values.
+
+for _layer_kind in LAYER_KINDS:
+    for _cls in _layer_kind.classes:
+        register_op(_cls, _layer_kind.op_kind)
+_register(Kind.CONV, _dims("conv{}d"), "input weight bias", (0, 1))
+_register(Kind.DECONV, _dims("conv_transpose{}d"), "input weight bias", (0, 1))
+_register(Kind.LINEAR, "linear", "input weight bias", (0, 1))
 _register(Kind.MATMUL, "matmul __matmul__", "input other", (0, 1))
 _register(Kind.MATMUL, "mm bmm", "input mat2", (0, 1))
 _register(Kind.MATMUL, "addmm", "input mat1 mat2", (1, 2))
@@ -74,6 +123,8 @@ _register(Kind.ADD, "add", "input other", (0, 1))
 _register(Kind.SUB, "sub subtract", "input other", (0, 1))
 _register(Kind.MUL, "mul multiply", "input other", (0, 1))
 _register(Kind.DIV, "div divide truediv true_divide", "input other", (0, 1))
+for _function, _kind in IN_PLACE_ARITHMETIC.items():
+    register_op(_function, _kind, ("input", "other"), (0, 1))
 for _name in ("cat", "concat", "concatenate"):
     register_op(getattr(torch, _name), Kind.CONCAT, ("tensors",))
 _register(Kind.RELU, "ReLU relu")
@@ -90,20 +141,23 @@ _register(Kind.AVG_POOL, _dims("AvgPool{}d", "avg_pool{}d", "AdaptiveAvgPool{}d"
 _register(Kind.RESIZE, "Upsample interpolate", "input size scale_factor mode")
 _register(Kind.RESHAPE, "Flatten Unflatten PixelShuffle flatten unflatten pixel_shuffle view reshape")
 _register(Kind.RESHAPE, "permute transpose squeeze unsqueeze contiguous getitem")
+register_op(unpack, Kind.RESHAPE)
 _register(Kind.DROPOUT, _dims("Dropout{}d", "dropout{}d") + " Dropout dropout")
 _register(Kind.IDENTITY, "Identity")
 _register(Kind.METADATA, "size dim numel")
 # Matched by name, so that using fxquant does not import torchvision.
 _BY_NAME = {"torchvision.ops.stochastic_depth.stochastic_depth": Op(Kind.DROP_PATH)}
 _METADATA_ATTRIBUTES = frozenset({"shape", "ndim", "dtype", "device"})
+_RANDOM = ("rand", "bernoulli", "uniform", "multinomial", "gumbel", "poisson", "exponential", "geometric", "cauchy")
 
 
-def qualified_name(spelling: Any) -> str:
+def qualified_name(spelling: object) -> str:
+    """Return the name of a function or class, with that of its module."""
     return f"{getattr(spelling, '__module__', None)}.{getattr(spelling, '__name__', None)}"
 
 
-def function_op(function: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> Op | None:
-    """What a call of a function or unbound tensor method is, or None if the table does not know."""
+def function_op(function: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None) -> Op | None:
+    """Return the entry for a call of a function or unbound tensor method, or None if the table has none."""
     kwargs = kwargs or {}
     op = _TABLE.get(function) or _BY_NAME.get(qualified_name(function))
     if op is None:
@@ -118,11 +172,10 @@ def function_op(function: Any, args: Sequence[Any] = (), kwargs: Mapping[str, An
 
 
 def module_op(module: nn.Module) -> Op | None:
-    """What a module is. A subclass counts only if it leaves the computation alone."""
-    cls = getattr(type(module), "float_class", type(module))
+    """Return the entry for a module, or None. A subclass has its base's entry if it leaves the computation alone."""
+    cls = user_class(module)
     base = next((each for each in cls.__mro__ if each in _TABLE), None)
-    is_replaced = "forward" in vars(module) or "_own_forward" in vars(module)
-    if base is None or is_replaced or getattr(module, "return_indices", False):
+    if base is None or has_replaced_forward(module) or getattr(module, "return_indices", False):
         return None
     if any(getattr(cls, name, None) is not getattr(base, name, None) for name in ("forward", "_conv_forward")):
         return None
@@ -131,3 +184,64 @@ def module_op(module: nn.Module) -> Op | None:
     if isinstance(module, nn.ReLU6) and (module.min_val, module.max_val) != (0, 6):
         return Op(Kind.ACTIVATION)
     return _TABLE[base]
+
+
+def is_random(name: str) -> bool:
+    """Return whether the torch function of this name draws random numbers."""
+    return name.rstrip("_").endswith("normal") or any(word in name for word in _RANDOM)
+
+
+# The functions below describe a node. ``module`` is the module that it calls, if any.
+
+
+def name_of(node: fx.Node, module: nn.Module | None = None) -> str:
+    """Return the name of the function, method or module class that a node calls."""
+    return str(getattr(node.target, "__name__", node.target)) if module is None else type(module).__name__
+
+
+def writes_in_place(node: fx.Node, module: nn.Module | None) -> bool:
+    """Return whether a node writes into its first argument."""
+    if module is not None:
+        return getattr(module, "inplace", False) is True
+    if node.op not in ("call_function", "call_method"):
+        return False
+    if node.target in (operator.and_, operator.or_, operator.not_, operator.is_):
+        return False
+    name = name_of(node)
+    by_name = (name.endswith("_") and not name.endswith("__")) or name == "__setitem__"
+    return by_name or node.target in IN_PLACE_OPERATORS or bool(node.kwargs.get("inplace"))
+
+
+def pooled_axes(node: fx.Node, module: nn.Module | None) -> int:
+    """Return how many of the last axes a pool works on, or zero if that is not known."""
+    name = name_of(node, module)
+    if name == "mean":
+        axes = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim")
+        return 2 if isinstance(axes, tuple | list) and set(axes) in ({2, 3}, {-1, -2}) else 0
+    return next((dims for dims in (1, 2, 3) if f"{dims}d" in name), 0)
+
+
+def pools_globally(node: fx.Node, module: nn.Module | None) -> bool:
+    """Return whether an average pool leaves one value on each axis that it works on."""
+    name = name_of(node, module).lower()
+    if "adaptive" not in name:
+        return name == "mean"
+    size = (*node.args[1:], *node.kwargs.values())[0] if module is None else vars(module)["output_size"]
+    return set(size if isinstance(size, tuple | list) else [size]) == {1}
+
+
+def drops_pooled_axes(node: fx.Node, module: nn.Module | None) -> bool:
+    """Return whether a node is a mean that does not keep its axes."""
+    keeps = node.args[2] if len(node.args) > 2 else node.kwargs.get("keepdim")
+    return name_of(node, module) == "mean" and not keeps
+
+
+def flattens_to_rows(node: fx.Node, module: nn.Module | None) -> bool:
+    """Return whether a reshape gives a matrix, as ``flatten(1)`` does."""
+    name, options = name_of(node, module), node.args[1:]
+    if isinstance(module, nn.Flatten):
+        return (module.start_dim, module.end_dim) == (1, -1)
+    if name == "flatten":
+        return (*options, *node.kwargs.values()) in ((1,), (1, -1))
+    sizes = options[0] if len(options) == 1 and isinstance(options[0], tuple | list) else options
+    return name in ("view", "reshape") and len(sizes) == 2

@@ -1,4 +1,4 @@
-"""The user's say in capturing: leaves, preserved methods, a tracer of their own, and extra passes."""
+"""Captures a model as the user has configured: with leaves, preserved methods, a custom tracer and extra passes."""
 
 import copy
 import inspect
@@ -9,13 +9,13 @@ from torch import fx, nn
 
 from fxquant.config import Config, type_selector
 from fxquant.errors import ConfigError, unknown
-from fxquant.graph.bytecode import reachable_instructions
-from fxquant.graph.capture import Capture, KeepPython, capture
-from fxquant.graph.isolation import isolated
+from fxquant.graph.passes.simplify import simplify
 from fxquant.graph.program import graph_module
 from fxquant.graph.region import Region
-from fxquant.graph.simplify import simplify
-from fxquant.graph.sources import GRAPH_STATE
+from fxquant.graph.tracing.capture import Capture, KeepPython, Trace, capture
+from fxquant.graph.tracing.graph_modules import GRAPH_STATE
+from fxquant.graph.tracing.isolation import isolated
+from fxquant.graph.user_code import names_used
 from fxquant.utils.modules import copy_model, user_class
 
 
@@ -41,7 +41,7 @@ def capture_as_configured(model: nn.Module, config: Config, tracer: fx.Tracer | 
             return "the custom tracer makes it a leaf" if path and tracer.is_leaf_module(module, path) else None
         return listed_leaves(config)(module, path)
 
-    found = capture(model, keep_python, config.concrete_args, _own_tracing(tracer, config.concrete_args))
+    found = capture(model, keep_python, config.concrete_args, _custom_tracing(tracer, config.concrete_args))
     for region in found.regions:
         simplify(region)
         for extra_pass in config.passes:
@@ -52,6 +52,8 @@ def capture_as_configured(model: nn.Module, config: Config, tracer: fx.Tracer | 
 
 
 def listed_leaves(config: Config) -> KeepPython:
+    """Return the rule that keeps the classes in the config's ``leaf_module`` in Python."""
+
     def keep_python(module: nn.Module, path: str) -> str | None:
         is_leaf = path and any(type_selector(cls) in config.leaf_module for cls in user_class(module).__mro__)
         return "it is listed in leaf_module" if is_leaf else None
@@ -59,7 +61,7 @@ def listed_leaves(config: Config) -> KeepPython:
     return keep_python
 
 
-def _run_pass(extra_pass: Callable[[fx.GraphModule], Any], region: Region) -> None:
+def _run_pass(extra_pass: Callable[[fx.GraphModule], object], region: Region) -> None:
     module, before = graph_module(region.graph), str(region.graph)
     vars(module).update({name: value for name, value in vars(region.module).items() if name not in GRAPH_STATE})
     result = extra_pass(module)
@@ -69,11 +71,11 @@ def _run_pass(extra_pass: Callable[[fx.GraphModule], Any], region: Region) -> No
     simplify(region)
     if str(region.graph) != before:
         region.fixed = "an extra pass has changed the graph"
-    region.reads.called.update(called for node in region.graph.nodes if (called := region.called(node)) is not None)
+    region.reads.called.update(region.called_modules())
 
 
 def _preserve(model: nn.Module, wanted: Mapping[str, Sequence[str]]) -> dict[str, str]:
-    """Check ``preserve_attr``. Returns, by module, a listed method that is a second way to run its layers."""
+    """Check ``preserve_attr``. Return, by path, a listed method that runs the module's layers as its forward does."""
     modules, entry_points = dict(model.named_modules()), {}
     for path, names in wanted.items():
         if path not in modules:
@@ -82,7 +84,7 @@ def _preserve(model: nn.Module, wanted: Mapping[str, Sequence[str]]) -> dict[str
         for name in names:
             if not hasattr(module, name):
                 raise unknown("attribute in preserve_attr", name, dir(module))
-            used = {each.argval for each in reachable_instructions(type(module), name) if isinstance(each.argval, str)}
+            used = names_used(type(module), name)
             if any(
                 child in used and next(module.get_submodule(child).parameters(), None) is not None
                 for child in module._modules
@@ -91,8 +93,8 @@ def _preserve(model: nn.Module, wanted: Mapping[str, Sequence[str]]) -> dict[str
     return entry_points
 
 
-def _own_tracing(tracer: fx.Tracer | None, concrete_args: Mapping[str, Any]) -> Callable[[nn.Module], fx.Graph] | None:
-    """A tracer that only chooses leaves lends them to ours. One that changes how tracing works is used as it is."""
+def _custom_tracing(tracer: fx.Tracer | None, concrete_args: Mapping[str, object]) -> Trace | None:
+    """Return a function that traces with a custom tracer, or None if that only chooses leaves, which ours can take."""
     if tracer is None:
         return None
     if not isinstance(tracer, fx.Tracer):

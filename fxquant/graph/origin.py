@@ -1,15 +1,16 @@
-"""Where in the user's code a node came from, so that it can be found again in another trace of that code."""
+"""Records where in the user's code a node came from, so that it can be found again in another trace of that code."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from torch import fx
+from torch.fx.node import Argument, map_aggregate
 
 
 @dataclass(frozen=True)
-class Call:
-    """One call of a module's method. A module is named by its path in the region when its graph was planned."""
+class MethodCall:
+    """One call of a module's method. A module is named by its label: its path in the region when that was planned."""
 
     module: str
     method: str
@@ -19,11 +20,11 @@ class Call:
 
 @dataclass(frozen=True)
 class Origin:
-    """``module`` is the one that the node calls, or else the one in whose code it stands, at ``place``."""
+    """Where a node came from. ``place`` is empty for the call of a module, and names the source line otherwise."""
 
-    module: str
+    module: str  # The label of the module that the node calls, or else of the one in whose code it stands.
     place: str
-    calls: tuple[Call, ...]  # The calls that enclose the node, outermost first.
+    calls: tuple[MethodCall, ...]  # The calls that enclose the node, outermost first.
     number: int  # Counts all nodes in the trace.
 
     @property
@@ -32,28 +33,33 @@ class Origin:
 
 
 def origin_of(node: fx.Node) -> Origin | None:
-    """Return None for a node that a pass has added."""
+    """Return the origin of a node, or None if a pass has added it."""
     return node.meta.get("origin")
 
 
-def arguments_of(node: fx.Node) -> list[object]:
+def origins_in(graph: fx.Graph) -> Iterator[tuple[Origin, fx.Node | None]]:
+    """Yield the origin of each traced node with that node, or with None if it has been fused into a layer."""
+    for node in graph.nodes:
+        if origin := origin_of(node):
+            yield origin, node
+        yield from ((each, None) for each in node.meta.get("fused", ()))
+
+
+def arguments_of(node: fx.Node) -> list[Argument]:
     """Return the arguments of a node, with nested ones spread out."""
-    found: list[object] = []
-    fx.node.map_aggregate((node.args, node.kwargs), found.append)
+    found: list[Argument] = []
+    map_aggregate((node.args, node.kwargs), found.append)
     return found
 
 
-def set_arguments(node: fx.Node, changes: Mapping[int, object]) -> None:
+def set_arguments(node: fx.Node, changes: Mapping[int, Argument]) -> None:
     """Replace some arguments of a node, given by their index in ``arguments_of``."""
     indices = itertools.count()
-    node.args, node.kwargs = fx.node.map_aggregate(
-        (node.args, node.kwargs),
-        lambda each: changes.get(next(indices), each),  # type: ignore[arg-type,return-value]
-    )
+    node.args, node.kwargs = map_aggregate((node.args, node.kwargs), lambda each: changes.get(next(indices), each))
 
 
 def note_operands(graph: fx.Graph) -> None:
-    """Have each node remember what it reads, before quantizers come between."""
+    """Store on each node the names of the nodes that it reads, before quantizers come between."""
     for node in graph.nodes:
         constants = set(fx.map_arg([node.kwargs.get(name) for name in ("scale", "shift")], lambda each: each.name))
         names = (each.name if isinstance(each, fx.Node) else None for each in arguments_of(node))

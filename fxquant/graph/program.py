@@ -1,61 +1,72 @@
-"""A graph as a function, which survives copying and pickling with nothing lost."""
+"""Turns a graph into a function that survives copying and pickling with nothing lost."""
 
-import functools
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
+from torch.fx.node import Target, map_aggregate
 
 from fxquant.graph.region import Region
 from fxquant.utils.lowering import is_accelerated, lowerable
 
-_KEPT = ("owner", "origin", "fused", "operands", "volatile")
+_KEPT_META = ("owner", "origin", "fused", "operands", "volatile")
 
 
 @dataclass(frozen=True)
 class _Reference:
+    """Stands for a node, or for one of torch's functions."""
+
     name: str
 
 
-def _flatten(graph: fx.Graph) -> list[tuple[Any, ...]]:
-    """A graph as plain rows. fx pickles source code and traces it again, which would bake in ``self.training``."""
+class _Row(NamedTuple):
+    """A node as plain data. fx itself pickles source code and traces it again, which bakes in ``self.training``."""
 
-    def row(node: fx.Node) -> tuple[Any, ...]:
+    op: str
+    target: Target | _Reference
+    arguments: Any
+    name: str
+    meta: dict[str, object]
+
+
+def _to_rows(graph: fx.Graph) -> list[_Row]:
+    def row(node: fx.Node) -> _Row:
         # Some of torch's functions are closures, which pickle cannot find by their own name.
         local = "<locals>" in getattr(node.target, "__qualname__", "")
         name = torch.overrides.resolve_name(node.target) if local else None
         arguments = fx.map_arg((node.args, node.kwargs), lambda each: _Reference(each.name))  # type: ignore[arg-type,return-value]
-        meta = {key: node.meta[key] for key in _KEPT if key in node.meta}
-        return node.op, _Reference(name) if name else node.target, arguments, node.name, meta
+        meta = {key: node.meta[key] for key in _KEPT_META if key in node.meta}
+        return _Row(node.op, _Reference(name) if name else node.target, arguments, node.name, meta)
 
     return [row(node) for node in graph.nodes]
 
 
-def _rebuild(rows: list[tuple[Any, ...]]) -> fx.Graph:
+def _from_rows(rows: list[_Row]) -> fx.Graph:
     graph = fx.Graph()
     nodes: dict[str, fx.Node] = {}
     for op, target, arguments, name, meta in rows:
-        args, kwargs = fx.node.map_aggregate(arguments, lambda a: nodes[a.name] if isinstance(a, _Reference) else a)
-        target = pkgutil.resolve_name(target.name) if isinstance(target, _Reference) else target
-        nodes[name] = graph.create_node(op, target, args, kwargs, name)
+        args, kwargs = map_aggregate(arguments, lambda each: nodes[each.name] if isinstance(each, _Reference) else each)
+        function = pkgutil.resolve_name(target.name) if isinstance(target, _Reference) else target
+        nodes[name] = graph.create_node(op, function, args, kwargs, name)
         nodes[name].meta.update(meta)
     return graph
 
 
 def copy_graph(graph: fx.Graph) -> fx.Graph:
-    twin = _rebuild(_flatten(graph))
-    twin.set_codegen(graph._codegen)
-    return twin
+    """Return a copy of a graph, with the same node names."""
+    copy = _from_rows(_to_rows(graph))
+    copy.set_codegen(graph._codegen)
+    return copy
 
 
 def graph_module(graph: fx.Graph) -> fx.GraphModule:
     """Return a GraphModule of ``graph`` that does not have the modules that it calls."""
-    holder = fx.GraphModule(nn.Module(), fx.Graph())
-    holder.graph = graph
-    return holder
+    module = fx.GraphModule(nn.Module(), fx.Graph())
+    module.graph = graph
+    return module
 
 
 def lowered(region: Region) -> fx.Graph | None:
@@ -67,30 +78,29 @@ def lowered(region: Region) -> fx.Graph | None:
 
 @lowerable
 def faster_graph(region: Region) -> fx.Graph | None:
+    """Return None. ``accel/`` gives this function the form that builds the faster graph."""
     return None
 
 
 class Program:
-    """A graph as a function of the module that its targets are relative to. If given, ``faster`` runs in its place."""
+    """A graph as a function, ``run(module, *inputs)``. While fast paths are on, ``faster`` runs in its place."""
 
     def __init__(self, graph: fx.Graph, faster: fx.Graph | None = None) -> None:
         self.graph, self.faster = graph, faster
-        self._default = type(graph_module(faster or graph)).forward
-
-    @functools.cached_property
-    def _reference(self) -> Callable[..., Any]:
-        return type(graph_module(self.graph)).forward
+        # Both functions are made now, since torch.compile cannot trace the making of one.
+        self._reference = type(graph_module(graph)).forward
+        self._fast = self._reference if faster is None else type(graph_module(faster)).forward
 
     @property
     def run(self) -> Callable[..., Any]:
-        return self._default if is_accelerated() else self._reference
+        return self._fast if is_accelerated() else self._reference
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _program, tuple(_flatten(each) for each in (self.graph, self.faster) if each is not None)
+    def __reduce__(self) -> tuple[object, ...]:
+        return _program, tuple(_to_rows(each) for each in (self.graph, self.faster) if each is not None)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Program":
+    def __deepcopy__(self, memo: object) -> "Program":
         return self  # It holds no state and never changes.
 
 
-def _program(*graphs: list[tuple[Any, ...]]) -> Program:
-    return Program(*map(_rebuild, graphs))
+def _program(*graphs: list[_Row]) -> Program:
+    return Program(*map(_from_rows, graphs))

@@ -1,51 +1,77 @@
-"""A traced forward: its graph, the module that the graph's targets are relative to, and what its nodes are."""
+"""A region is one traced forward: its graph, the module that it belongs to, and what the trace took for granted."""
 
-import operator
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, fx, nn
 
-from fxquant.graph.guards import Reads
-from fxquant.graph.ops import Op, function_op, module_op
-from fxquant.graph.proxy import IN_PLACE_FUNCTIONS
+from fxquant.graph.ops import CASTS, Op, function_op, is_random, module_op, name_of, unpack, writes_in_place
 from fxquant.kinds import ALIASING, ARITHMETIC, Kind
-from fxquant.utils.modules import has_hooks, join
+from fxquant.utils.modules import MODULE_STATE, has_hooks, join
 
-_RANDOM = ("rand", "bernoulli", "uniform", "multinomial", "gumbel", "poisson", "exponential", "geometric", "cauchy")
+LITERALS = (type(None), bool, int, float, str)
 
 
-def is_random(function: str) -> bool:
-    """Return whether the torch function of this name draws random numbers."""
-    return function.rstrip("_").endswith("normal") or any(word in function for word in _RANDOM)
+@dataclass
+class Reads:
+    """What a forward read while it was traced. The dicts serve as ordered sets."""
+
+    attributes: dict[tuple[nn.Module, str], None] = field(default_factory=dict)
+    shapes: dict[tuple[nn.Module, str], None] = field(default_factory=dict)  # Parameters whose shape it used.
+    # Plain values in Python modules: the module's name, then the attributes that lead to the value.
+    settings: dict[tuple[str, ...], None] = field(default_factory=dict)
+    names: set[str] = field(default_factory=set)  # Every name in the code that ran.
+    called: set[nn.Module] = field(default_factory=set)
+
+    @classmethod
+    def of_all(cls, model: nn.Module) -> "Reads":
+        """Return all that a forward may have read, for a tracer that does not tell."""
+        found = cls(called=set(model.modules()))
+        for module in model.modules():
+            for name, value in vars(module).items():
+                if type(value) in LITERALS and name not in MODULE_STATE:
+                    found.attributes[module, name] = None
+        return found
+
+    def joined(self, other: "Reads") -> "Reads":
+        """Return what either trace read."""
+        return Reads(*(mine | theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
 
 
 @dataclass(eq=False)
 class Region:
+    """The targets of ``graph`` are relative to ``module``, which stands at ``path`` in the model."""
+
     path: str
     module: nn.Module
     graph: fx.Graph
     # Nodes whose tensor an in-place operation may change while another node still reads it.
     volatile: set[fx.Node] = field(default_factory=set)
     reads: Reads = field(default_factory=Reads)
-    concrete_args: Mapping[str, Any] = field(default_factory=dict)
+    concrete_args: Mapping[str, object] = field(default_factory=dict)
     fixed: str | None = None  # Why tracing the module again would not give this graph.
     bypassed: Container[nn.Module] = ()  # The modules whose hooks the graph was made without.
 
     def fetch(self, node: fx.Node) -> Any:
-        """The module that a node calls, or the attribute that it reads."""
-        value: Any = self.module
+        """Return the module that a node calls, or the attribute that it reads."""
+        value: object = self.module
         for name in str(node.target).split("."):
-            registered = (vars(value).get(kind, {}) for kind in ("_modules", "_parameters", "_buffers"))
-            holder = next((each for each in registered if name in each), None)
-            value = vars(value).get(name) if holder is None else holder[name]
+            state = vars(value)
+            registries = (state.get(kind, {}) for kind in ("_modules", "_parameters", "_buffers"))
+            value = next((each for each in registries if name in each), state).get(name)
         return value
 
     def called(self, node: fx.Node) -> nn.Module | None:
+        """Return the module that a node calls, if any."""
         return self.fetch(node) if node.op == "call_module" else None
 
+    def called_modules(self) -> list[nn.Module]:
+        """Return the module of each call in the graph, in order."""
+        return [module for node in self.graph.nodes if (module := self.called(node)) is not None]
+
     def op(self, node: fx.Node) -> Op | None:
+        """Return the op table's entry for a node, if it has one."""
         if node.op == "call_module":
             module = self.fetch(node)
             op = module_op(module)
@@ -59,8 +85,12 @@ class Region:
         op = self.op(node)
         return None if op is None else op.kind
 
+    def nodes_of(self, *kinds: Kind) -> Iterator[fx.Node]:
+        """Yield the nodes of these kinds. The caller may change the graph meanwhile."""
+        return (node for node in list(self.graph.nodes) if self.kind(node) in kinds)
+
     def operands(self, node: fx.Node) -> list[fx.Node]:
-        """The nodes that an operation computes on: not its sizes, masks or options."""
+        """Return the nodes that an operation computes on, without its sizes, masks and options."""
         op = self.op(node)
         if op is None:
             return []
@@ -70,31 +100,23 @@ class Region:
         return [value for value in values if isinstance(value, fx.Node)]
 
     def readers(self, node: fx.Node) -> list[fx.Node]:
-        """The users of a node's values, as opposed to its shape."""
+        """Return the users that read a node's values, and not just its shape or type."""
         return [user for user in node.users if self.kind(user) is not Kind.METADATA]
 
     def owner(self, node: fx.Node) -> str:
-        """The full name of the module that a node calls, or else of the one in whose forward it stands."""
+        """Return the full name of the module that a node calls, or else of the one in whose forward it stands."""
         return join(self.path, str(node.target) if node.op == "call_module" else node.meta.get("owner", ""))
 
     def name(self, node: fx.Node) -> str:
-        """What a plan calls a node."""
+        """Return the name of a node in the plan."""
         return self.owner(node) if node.op == "call_module" else join(self.owner(node), node.name)
 
     def is_in_place(self, node: fx.Node) -> bool:
-        """Whether a node writes into its first argument."""
-        if node.op == "call_module":
-            return getattr(self.fetch(node), "inplace", False) is True
-        if node.op not in ("call_function", "call_method"):
-            return False
-        name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
-        if node.target in (operator.and_, operator.or_, operator.not_, operator.is_):
-            return False
-        by_name = (name.endswith("_") and not name.endswith("__")) or name == "__setitem__"
-        return by_name or node.target in IN_PLACE_FUNCTIONS or bool(node.kwargs.get("inplace"))
+        """Return whether a node writes into its first argument."""
+        return writes_in_place(node, self.called(node))
 
     def is_tensor(self, node: fx.Node, depth: int = 8) -> bool:
-        """Whether a node is sure to be a tensor."""
+        """Return whether a node is sure to be a tensor."""
         if node.op == "get_attr":
             return isinstance(self.fetch(node), Tensor)
         if node.meta.get("is_tensor"):
@@ -103,26 +125,23 @@ class Region:
         if kind in ARITHMETIC or kind in ALIASING:  # These also apply to sizes, tuples and dicts.
             if node.op == "call_method":
                 return True
-            unpacks = getattr(node.target, "__name__", "") == "unpack"
-            return not unpacks and depth > 0 and any(self.is_tensor(each, depth - 1) for each in self.operands(node))
+            operands = self.operands(node) if node.target is not unpack and depth > 0 else []
+            return any(self.is_tensor(each, depth - 1) for each in operands)
         if kind is not None:
             return kind is not Kind.METADATA
         # Had it been anything else, a layer that took it would have failed.
         return any(self.kind(user) in (Kind.CONV, Kind.LINEAR) and user.args[:1] == (node,) for user in node.users)
 
     def constants(self) -> set[fx.Node]:
-        """The nodes that depend on parameters and buffers alone."""
+        """Return the nodes that depend on parameters and buffers alone."""
         found: set[fx.Node] = set()
         for node in self.graph.nodes:
             if node.op in ("placeholder", "output") or node in self.volatile:
                 continue
-            name = getattr(node.target, "__name__", node.target)
+            name = name_of(node)
             if node.op in ("call_function", "call_method") and (is_random(name) or "normal" in name):
                 continue
-            casts = node.op == "call_method" and node.target in ("to", "type", "type_as")
+            casts = node.op == "call_method" and node.target in CASTS
             if all(each in found for each in node.all_input_nodes[: 1 if casts else None]):
                 found.add(node)
         return found
-
-    def nodes_of(self, *kinds: Kind) -> Iterator[fx.Node]:
-        return (node for node in list(self.graph.nodes) if self.kind(node) in kinds)

@@ -5,7 +5,7 @@ import types
 from typing import Any
 
 
-def rebound(value: Any, copies: dict[int, Any]) -> Any:
+def rebound(value: object, copies: dict[int, object]) -> object:
     """Return ``value`` with each object that it is bound to or closes over replaced by its entry in ``copies``.
 
     ``copies`` is the memo of a deep copy. What refers to nothing in it is returned as it is.
@@ -21,7 +21,7 @@ def rebound(value: Any, copies: dict[int, Any]) -> Any:
     else:
         return value
     copies[id(value)] = value  # A function may refer to itself.
-    new = [rebound(each, copies) for each in parts]
+    new: list[Any] = [rebound(each, copies) for each in parts]
     del copies[id(value)]
     if all(mine is theirs for mine, theirs in zip(new, parts, strict=True)):
         return value
@@ -29,7 +29,7 @@ def rebound(value: Any, copies: dict[int, Any]) -> Any:
         return types.MethodType(*new)
     if isinstance(value, functools.partial):
         count = 1 + len(value.args)
-        result: Any = functools.partial(new[0], *new[1:count], **dict(zip(value.keywords, new[count:], strict=True)))
+        result: object = functools.partial(new[0], *new[1:count], **dict(zip(value.keywords, new[count:], strict=True)))
     else:
         count = len(value.__defaults__ or ())
         pairs = zip(value.__closure__ or (), new[count:], strict=True)

@@ -1,11 +1,11 @@
-"""Copying modules, and adding behaviour to a module without taking away its class."""
+"""Inspects and copies modules, and adds behaviour to a module without taking away its class."""
 
 import copy
 import functools
 import types
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,17 +13,20 @@ from torch.nn.utils import parametrize
 
 from fxquant.utils.closures import rebound
 
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 _M = TypeVar("_M", bound=nn.Module)
 CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 MODULE_STATE = frozenset(vars(nn.Module()))
 
 
 def join(*parts: str) -> str:
-    """A dotted name; the root's name is empty."""
+    """Return the dotted name made of the parts that are not empty."""
     return ".".join(part for part in parts if part)
 
 
 def has_hooks(module: nn.Module) -> bool:
+    """Return whether a module has a forward or backward hook of its own."""
     forward = module._forward_pre_hooks or module._forward_hooks
     return bool(forward or module._backward_pre_hooks or module._backward_hooks)
 
@@ -41,18 +44,31 @@ def hooks_set_aside(modules: Iterable[nn.Module]) -> Iterator[None]:
             vars(module).update(hooks)
 
 
-def is_unwatched(module: nn.Module) -> bool:
-    """Whether a call does no more than the forward of the module's class."""
+def runs_plainly(module: nn.Module) -> bool:
+    """Return whether a call does no more than the forward of the module's class."""
     return not has_hooks(module) and "forward" not in vars(module)
 
 
-def plain_attributes(module: nn.Module) -> dict[str, Any]:
-    """The attributes that are neither parameters, buffers, children nor torch's own bookkeeping."""
+is_unwatched = runs_plainly  # Alias.
+
+
+def has_replaced_forward(module: nn.Module) -> bool:
+    """Return whether the user has set ``forward`` on the instance, before or after preparing."""
+    return "forward" in vars(module) or "_own_forward" in vars(module)
+
+
+def uncompiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Return ``function`` in a form that torch.compile calls without tracing it."""
+    return torch.compiler.disable(function) if torch.compiler.is_dynamo_compiling() else function
+
+
+def plain_attributes(module: nn.Module) -> dict[str, object]:
+    """Return the attributes that are neither parameters, buffers, children nor torch's own bookkeeping."""
     return {name: value for name, value in vars(module).items() if name not in MODULE_STATE}
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """The model inside DataParallel, DistributedDataParallel and ``torch.compile`` wrappers."""
+    """Return the model inside DataParallel, DistributedDataParallel and ``torch.compile`` wrappers."""
     while True:
         if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
             model = model.module
@@ -63,13 +79,14 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 def device_of(model: nn.Module) -> torch.device | None:
+    """Return the device of a model's first parameter or buffer, if it has one."""
     tensor = next(model.parameters(), next(model.buffers(), None))
     return None if tensor is None else tensor.device
 
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode without gradients; afterwards every module is back in its own mode."""
+    """Switch to eval mode without gradients, and afterwards put every module back in its own mode."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
@@ -90,7 +107,7 @@ def copy_model(model: _M, share_parameters: bool = False) -> _M:
     values = [value for module in modules for value in plain_attributes(module).values()]
     hooks = [hook for module in modules for kind in CALL_HOOKS for hook in getattr(module, kind).values()]
     shared = {id(hook) for hook in hooks} - {id(each) for each in (*modules, *values)}
-    memo: dict[int, Any] = {id(p): p for p in model.parameters()} if share_parameters else {}
+    memo: dict[int, object] = {id(p): p for p in model.parameters()} if share_parameters else {}
     memo |= {id(hook): hook for hook in hooks if id(hook) in shared}
     for value in (*values, *(buffer for module in modules for buffer in module._buffers.values())):
         held = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
@@ -111,8 +128,8 @@ def copy_model(model: _M, share_parameters: bool = False) -> _M:
     modes = {path: module.training for path, module in model.named_modules()}
     for path, module in result.named_modules():
         module.training = modes.get(path, module.training)  # The __deepcopy__ of some classes forgets it.
-        for holder in (vars(module), *(getattr(module, kind) for kind in CALL_HOOKS)):
-            holder.update({key: rebound(each, copies) for key, each in holder.items() if _is_function(each)})
+        for functions in (vars(module), *(getattr(module, kind) for kind in CALL_HOOKS)):
+            functions.update({key: rebound(each, copies) for key, each in functions.items() if _is_function(each)})
     return result
 
 
@@ -172,24 +189,24 @@ def _change_class(module: nn.Module, change: Callable[[type], type]) -> None:
 def _extended_class(mixin: Any, base: Any, methods: tuple[str, ...]) -> type:
     original, extensions = getattr(base, "float_class", base), (*getattr(base, "_extensions", ()), (mixin, methods))
 
-    # Libraries look at the name of a class and at the signature of its forward.
+    # Libraries inspect the name of a class and at the signature of its forward.
     @functools.wraps(base.forward)
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: nn.Module, *args: object, **kwargs: object) -> object:
         return mixin.forward(self, *args, **kwargs)
 
-    def method(name: str) -> Any:
+    def method(name: str) -> Callable[..., object]:
         @functools.wraps(getattr(base, name))
-        def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        def call(self: nn.Module, *args: object, **kwargs: object) -> object:
             return mixin.run_method(self, name, *args, **kwargs)
 
         return call
 
-    def construct(self: nn.Module, *args: Any, **kwargs: Any) -> None:
-        """Code that calls ``type(module)(...)``, as slicing a Sequential does, gets a module of the user's class."""
+    def construct(self: nn.Module, *args: object, **kwargs: object) -> None:
+        """Give a module of the user's class to code that calls ``type(module)(...)``, as slicing a Sequential does."""
         self.__class__ = original
         self.__init__(*args, **kwargs)  # type: ignore[misc]
 
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+    def reduce(self: nn.Module, protocol: int) -> tuple[object, ...]:
         return _blank, (original, extensions), self.__getstate__()
 
     members = {"forward": forward, "__reduce_ex__": reduce, "float_class": original, "_extensions": extensions}
@@ -199,7 +216,7 @@ def _extended_class(mixin: Any, base: Any, methods: tuple[str, ...]) -> type:
     return type(base)(base.__name__, bases, members | names)
 
 
-def _blank(cls: type, extensions: tuple[tuple[type, tuple[str, ...]], ...]) -> Any:
+def _blank(cls: type, extensions: tuple[tuple[type, tuple[str, ...]], ...]) -> object:
     for mixin, methods in extensions:
         cls = _extended_class(mixin, cls, methods)
     return object.__new__(cls)

@@ -8,7 +8,7 @@ from torch import fx, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fxquant
-from fxquant.graph.norms import canonicalize_norms
+from fxquant.graph.tracing.foreign_norms import canonicalize_norms
 from fxquant.nn import FrozenBatchNorm
 from tests.graph import models
 from tests.graph.test_capture import Lambda

@@ -1,4 +1,4 @@
-"""Runs a tracer so that neither other threads nor an interrupt can notice.
+"""Runs a tracer so that it disturbs no other thread, and so that an interrupt cannot leave torch patched.
 
 To trace, torch.fx patches ``nn.Module`` for the whole process. Here that happens in a thread of its own, which no
 signal can stop halfway, one tracer at a time, and the patches let the calls of all other threads through.
@@ -7,21 +7,19 @@ signal can stop halfway, one tracer at a time, and the patches let the calls of 
 import _thread
 import contextvars
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any, TypeVar
 
 import torch
-from torch import fx
+from torch import fx, nn
 
-_T = TypeVar("_T")
 _ONE_AT_A_TIME = threading.Lock()
 
 
-def isolated(tracer: fx.Tracer, trace: Callable[[], _T], cancel: Callable[[], None] = lambda: None) -> _T:
-    """Return ``trace()``, which uses ``tracer``. After an interrupt, ``cancel`` is to make it end soon."""
+def isolated(tracer: fx.Tracer, trace: Callable[[], fx.Graph], cancel: Callable[[], None] = lambda: None) -> fx.Graph:
+    """Return ``trace()``, which uses ``tracer``. After an interrupt, ``cancel`` is called to make it end soon."""
     device, gpu = torch.get_default_device(), torch.cuda.current_device() if torch.cuda.is_initialized() else None
-    outcome: dict[str, Any] = {}
+    outcome: list[fx.Graph | BaseException] = []
     running, context = threading.Lock(), contextvars.copy_context()
 
     def work() -> None:
@@ -29,11 +27,12 @@ def isolated(tracer: fx.Tracer, trace: Callable[[], _T], cancel: Callable[[], No
             with _ONE_AT_A_TIME, nullcontext() if device.type == "cpu" else device:
                 if gpu is not None:
                     torch.cuda.set_device(gpu)
-                outcome["result"] = context.run(_only_in_this_thread, tracer, trace)
+                _ignore_other_threads(tracer)
+                graph = context.run(trace)
+            outcome.append(graph)
         except BaseException as error:
-            outcome["error"] = error
+            outcome.append(error)
         finally:
-            outcome["done"] = True
             running.release()
 
     running.acquire()
@@ -46,24 +45,25 @@ def isolated(tracer: fx.Tracer, trace: Callable[[], _T], cancel: Callable[[], No
             pass
     except BaseException:
         cancel()
-        if "done" not in outcome:
+        if not outcome:
             running.acquire(timeout=5)
         raise
-    if "error" in outcome:
-        raise outcome.pop("error")
-    return outcome["result"]
+    if isinstance(outcome[0], fx.Graph):
+        return outcome[0]
+    raise outcome.pop()  # type: ignore[misc]
 
 
-def _only_in_this_thread(tracer: fx.Tracer, trace: Callable[[], _T]) -> _T:
+def _ignore_other_threads(tracer: fx.Tracer) -> None:
     own, get_ident = threading.get_ident(), threading.get_ident
     call_module, read = (getattr(type(tracer), name) for name in ("call_module", "getattr"))
 
-    def call_here(module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
+    def call_here(
+        module: nn.Module, forward: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> object:
         return call_module(tracer, module, forward, args, kwargs) if get_ident() == own else forward(*args, **kwargs)
 
-    def read_here(name: str, value: Any, cache: Any) -> Any:
+    def read_here(name: str, value: object, cache: object) -> object:
         return read(tracer, name, value, cache) if get_ident() == own else value
 
     # These stay in place, since another thread may be inside a patch just as it is removed.
     vars(tracer).update(call_module=call_here, getattr=read_here)
-    return trace()

@@ -1,25 +1,27 @@
 """Gives another trace of a region's code the quantizers that the region's own graph has.
 
 Such a *variant* runs when the graph itself cannot: for a part or a method that is called by itself, or when a module
-inside has got a hook and must really be called. Nodes are matched by their origins. Each matched node then reads its
-operands through the same quantizers, so that a variant rounds what the graph rounds and has no state of its own.
+inside has got a hook and must really be called. Each of its nodes is matched by its origin with a *counterpart* in
+the region's own graph, the *base*. It then reads its operands through the same quantizers, so that a variant rounds
+what the base rounds and has no state of its own.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 from torch import fx, nn
+from torch.fx.node import Argument
 
 from fxquant.errors import ConfigError
 from fxquant.fake_quantize import FakeQuantize
-from fxquant.graph.aliasing import resolve_in_place
-from fxquant.graph.factors import Factor, convert, factors_of
-from fxquant.graph.origin import Call, Origin, arguments_of, origin_of, set_arguments
-from fxquant.graph.patches import PATCH_STEP, as_product
+from fxquant.graph.origin import MethodCall, Origin, arguments_of, origin_of, origins_in, set_arguments
+from fxquant.graph.passes.in_place import resolve_in_place
+from fxquant.graph.passes.patch_embeddings import PATCH_STEP, as_product
+from fxquant.graph.passes.simplify import remove_unused_reads, simplify
 from fxquant.graph.region import Region
-from fxquant.graph.simplify import remove_unused_reads, simplify
+from fxquant.graph.sync.channel_factors import Factor, convert, factors_of
 from fxquant.kinds import PRODUCTS, Kind
 from fxquant.nn.layer import QuantizedLayer
 from fxquant.observer import RangeObserver
@@ -34,10 +36,10 @@ class Scope:
     method: str
     number: int | None = None
 
-    def is_call(self, call: Call) -> bool:
+    def is_call(self, call: MethodCall) -> bool:
         return (call.module, call.method) == (self.module, self.method) and self.number in (None, call.number)
 
-    def inside(self, origin: Origin) -> tuple[Call, ...] | None:
+    def inside(self, origin: Origin) -> tuple[MethodCall, ...] | None:
         """Return the calls between this scope and a node, or None if the node stands outside it."""
         for index, call in enumerate(origin.calls):
             if self.is_call(call):
@@ -48,105 +50,102 @@ class Scope:
 WHOLE = Scope("", "forward")
 
 
-def origins_in(graph: fx.Graph) -> Iterator[tuple[Origin, fx.Node | None]]:
-    """Yield the origin of each traced node with that node, or with None if a layer has taken it over."""
-    for node in graph.nodes:
-        if origin := origin_of(node):
-            yield origin, node
-        yield from ((each, None) for each in node.meta.get("fused", ()))
-
-
 def quantized_steps(base: Region, scope: Scope) -> list[fx.Node]:
     """Return the functional operations with quantizers that stand in the very code of ``scope``."""
     return [
         node
         for origin, node in origins_in(base.graph)
         if node is not None and origin.place and origin.module == scope.module and scope.inside(origin) is not None
-        if any(isinstance(base.called(each), FakeQuantize) for each in _changes(node).values()) or _is_replaced(node)
+        if any(isinstance(base.called(each), FakeQuantize) for each in _replaced_arguments(node).values())
+        or _became_module(node)
     ]
 
 
 def is_product(base: Region, node: fx.Node) -> bool:
-    return base.kind(node) in PRODUCTS or _is_replaced(node)
+    """Return whether a node of the base is a convolution, a matrix product or attention."""
+    return base.kind(node) in PRODUCTS or _became_module(node)
 
 
-def _is_replaced(node: fx.Node) -> bool:
-    """Whether a function, such as attention, has become a module with quantizers."""
+def _became_module(node: fx.Node) -> bool:
+    """Return whether a function, such as attention, has become a module with quantizers."""
     origin = origin_of(node)
     return node.op == "call_module" and origin is not None and bool(origin.place)
 
 
-def _changes(node: fx.Node) -> dict[int, fx.Node]:
-    """The arguments of a node that the inserter has replaced, by index."""
+def _replaced_arguments(node: fx.Node) -> dict[int, fx.Node]:
+    """Return the arguments of a node that the inserter has replaced, by index."""
     pairs = zip(node.meta.get("operands", ()), arguments_of(node), strict=False)
     nodes = ((index, name, value) for index, (name, value) in enumerate(pairs) if isinstance(value, fx.Node))
     return {index: value for index, name, value in nodes if name and value.name != name}
 
 
 def transplant(
-    base: Region, variant: Region, scope: Scope, apart: Collection[str], *, changed: bool, rounds_results: bool
+    base: Region, variant: Region, scope: Scope, not_inlined: Collection[str], *, changed: bool, rounds_results: bool
 ) -> dict[fx.Node, int | None]:
     """Put the quantizers of ``base`` into ``variant``, a trace of ``scope``.
 
-    ``apart`` names the modules that the variant really calls. ``changed`` says that the model is no longer what
-    ``base`` was traced from. With ``rounds_results``, a result is rounded here if all its readers in ``base`` do that.
-    Returns the calls of those modules, each with its number in ``base`` if that is known.
+    ``not_inlined`` names the modules that the variant calls with their hooks. Their calls are returned, each with its
+    number in ``base`` if that is known. ``changed`` says that the model is no longer what ``base`` was traced from.
+    With ``rounds_results``, a result is rounded here if all its readers in ``base`` round it.
     """
-    return _Transplant(base, variant, scope, apart, changed).apply(rounds_results)
+    return _Transplant(base, variant, scope, not_inlined, changed).apply(rounds_results)
 
 
 class _Transplant:
-    def __init__(self, base: Region, variant: Region, scope: Scope, apart: Collection[str], changed: bool) -> None:
+    def __init__(
+        self, base: Region, variant: Region, scope: Scope, not_inlined: Collection[str], changed: bool
+    ) -> None:
         self.base, self.variant, self.graph = base, variant, variant.graph
-        self.scope, self.apart, self.changed = scope, apart, changed
+        self.scope, self.not_inlined, self.changed = scope, not_inlined, changed
         self.by_name = {node.name: node for node in base.graph.nodes}
         self.base_factors = factors_of(base)
         self.origins: dict[fx.Node, Origin] = {}  # For each matched node, its origin in the base.
-        self.twins: dict[fx.Node, fx.Node] = {}
+        self.counterparts: dict[fx.Node, fx.Node] = {}
         self.factors: dict[fx.Node, Factor | None] = {}
-        self.rounded: set[fx.Node] = set()  # The nodes that are sure to be on the grid that their twins are on.
-        self.copies: dict[tuple[Any, ...], fx.Node] = {}
+        self.rounded: set[fx.Node] = set()  # The nodes that are sure to be on the grids of their counterparts.
+        self.copies: dict[tuple[object, ...], fx.Node] = {}
 
     def apply(self, rounds_results: bool) -> dict[fx.Node, int | None]:
         simplify(self.variant)
         patches = {origin.module for origin, _ in origins_in(self.base.graph) if origin.place == PATCH_STEP}
         for node in self.variant.nodes_of(Kind.CONV):
-            if not self._is_apart(node) and (origin := origin_of(node)) and origin.module in patches:
+            if not self._runs_hooks(node) and (origin := origin_of(node)) and origin.module in patches:
                 as_product(self.variant, node)
         resolve_in_place(self.variant)
         calls = self._number_calls()
         self._match()
-        bare = {node for node in list(self.twins) if self._is_layer(node) and not self._fuse(node)}
+        unfused = {node for node in list(self.counterparts) if self._is_layer(node) and not self._fuse(node)}
         for node in list(self.graph.nodes):
             with self.graph.inserting_before(node):
-                if node in self.twins:
-                    self._equip(node, self.twins[node], node in bare)
+                if node in self.counterparts:
+                    self._quantize_operands(node, self.counterparts[node], node in unfused)
                 elif self.variant.kind(node) is not Kind.METADATA:
-                    self._leave(node, rounds_results and node.op == "output")
+                    self._restore_operands(node, rounds_results and node.op == "output")
         remove_unused_reads(self.variant)
         return calls
 
-    def _is_apart(self, node: fx.Node) -> bool:
+    def _runs_hooks(self, node: fx.Node) -> bool:
         origin = origin_of(node)
-        return origin is not None and not origin.place and origin.module in self.apart
+        return origin is not None and not origin.place and origin.module in self.not_inlined
 
     def _is_layer(self, node: fx.Node) -> bool:
-        return isinstance(self.variant.called(node), QuantizedLayer) and not self._is_apart(node)
+        return isinstance(self.variant.called(node), QuantizedLayer) and not self._runs_hooks(node)
 
-    def _hidden(self, origin: Origin, node: fx.Node | None) -> Call | None:
-        """The call of a module that is kept apart and will quantize this step of the base by itself."""
+    def _enclosing_call(self, origin: Origin, node: fx.Node | None) -> MethodCall | None:
+        """Return the call of a module that is not inlined, and so quantizes this step of the base itself, if any."""
         inside = self.scope.inside(origin) or ()
         is_step = not origin.place and (node is None or not isinstance(self.base.called(node), QuantizedLayer))
         outer = inside[:-1] if is_step else inside
-        return next((call for call in outer if call.module in self.apart and call.method == "forward"), None)
+        return next((call for call in outer if call.module in self.not_inlined and call.method == "forward"), None)
 
     def _number_calls(self) -> dict[fx.Node, int | None]:
+        """Return the number in the base of each call that is not inlined, if both graphs make equally many."""
         known: dict[str, set[int]] = defaultdict(set)
         for origin, node in origins_in(self.base.graph):
-            if call := self._hidden(origin, node):
+            if call := self._enclosing_call(origin, node):
                 known[call.module].add(call.number)
         made: dict[str, list[fx.Node]] = defaultdict(list)
-        for node in filter(self._is_apart, self.graph.nodes):
+        for node in filter(self._runs_hooks, self.graph.nodes):
             made[node.meta["origin"].module].append(node)
         return {
             node: sorted(known[module])[index] if len(known[module]) == len(nodes) else None
@@ -155,10 +154,11 @@ class _Transplant:
         }
 
     def _match(self) -> None:
+        """Pair the nodes of both graphs that have one origin, in order. Raise if a range would be lost."""
         known: dict[tuple[str, str], list[tuple[Origin, fx.Node | None]]] = defaultdict(list)
-        for origin, twin in sorted(origins_in(self.base.graph), key=lambda pair: pair[0].number):
-            if self.scope.inside(origin) is not None and not self._hidden(origin, twin):
-                known[origin.key].append((origin, twin))
+        for origin, counterpart in sorted(origins_in(self.base.graph), key=lambda pair: pair[0].number):
+            if self.scope.inside(origin) is not None and not self._enclosing_call(origin, counterpart):
+                known[origin.key].append((origin, counterpart))
         made: dict[tuple[str, str], list[fx.Node]] = defaultdict(list)
         for node in self.graph.nodes:
             if own := origin_of(node):
@@ -166,10 +166,11 @@ class _Transplant:
         for key, nodes in made.items():
             candidates = known[key]
             if len(candidates) == len(nodes):
-                for node, (origin, twin) in zip(nodes, candidates, strict=True):
+                for node, (origin, counterpart) in zip(nodes, candidates, strict=True):
                     self.origins[node] = origin
-                    self.twins.update({} if twin is None else {node: twin})
-            elif any(twin is not None and self._rounds(twin) for _, twin in candidates):
+                    if counterpart is not None:
+                        self.counterparts[node] = counterpart
+            elif any(counterpart is not None and self._rounds(counterpart) for _, counterpart in candidates):
                 raise ConfigError(
                     f"{self.variant.name(nodes[0])!r} has a range for each of the {len(candidates)} times that the "
                     f"model runs it, and this call runs it {len(nodes)} time(s), so its range is not known. Call the "
@@ -181,18 +182,19 @@ class _Transplant:
                     "so it has no range. Prepare a model whose forward makes this call."
                 )
 
-    def _rounds(self, twin: fx.Node) -> bool:
-        inserted = (self.base.called(each) for each in _changes(twin).values())
-        return _is_replaced(twin) or any(not isinstance(each, RangeObserver) for each in inserted)
+    def _rounds(self, counterpart: fx.Node) -> bool:
+        """Return whether a node of the base has a quantizer of its own."""
+        inserted = (self.base.called(each) for each in _replaced_arguments(counterpart).values())
+        return _became_module(counterpart) or any(not isinstance(each, RangeObserver) for each in inserted)
 
     def _fuse(self, node: fx.Node) -> bool:
-        """Let a layer take over the steps that it has in the base, if nothing else can see between them."""
+        """Fuse into a layer the steps that it has in the base. Return False if other code can see between them."""
         steps: list[fx.Node] = []
-        for origin in self.twins[node].meta.get("fused", ()):
+        for origin in self.counterparts[node].meta.get("fused", ()):
             if not origin.place and self._is_merged(origin):
                 continue
             readers = self.variant.readers(steps[-1] if steps else node)
-            if len(readers) != 1 or self.origins.get(readers[0]) != origin or self._is_apart(readers[0]):
+            if len(readers) != 1 or self.origins.get(readers[0]) != origin or self._runs_hooks(readers[0]):
                 return False
             if self.changed and self.variant.kind(readers[0]) not in (Kind.BATCH_NORM, Kind.RELU, Kind.RELU6):
                 return False  # Its constant may be another now.
@@ -205,33 +207,35 @@ class _Transplant:
         return True
 
     def _is_merged(self, origin: Origin) -> bool:
+        """Return whether a fused BN has since been written into the weight, which leaves an identity."""
         try:
             return type(self.base.module.get_submodule(origin.module)) is nn.Identity
         except AttributeError:
             return False
 
-    def _equip(self, node: fx.Node, twin: fx.Node, bare: bool) -> None:
-        """Have ``node`` read its operands as its twin does."""
-        values, changes, is_apart = arguments_of(node), _changes(twin), self._is_apart(node)
-        names = dict(zip(range(len(values)), twin.meta.get("operands", ()), strict=False))
+    def _quantize_operands(self, node: fx.Node, counterpart: fx.Node, unfused: bool) -> None:
+        """Make ``node`` read its operands as its counterpart does."""
+        values, changes, with_hooks = arguments_of(node), _replaced_arguments(counterpart), self._runs_hooks(node)
+        names = dict(zip(range(len(values)), counterpart.meta.get("operands", ()), strict=False))
         operands = {name: values[index] for index, name in names.items() if name}
-        updates: dict[int, Any] = {}
+        updates: dict[int, Argument] = {}
         for index, value in enumerate(values):
             if isinstance(value, fx.Node) and self.variant.kind(node) is not Kind.METADATA:
                 source = changes.get(index) or self.by_name.get(names.get(index) or "")
                 read = self._converted(value, None) if source is None else self._copy(source, operands)
-                updates[index] = self._converted(read, None) if is_apart else read
+                updates[index] = self._converted(read, None) if with_hooks else read
         set_arguments(node, updates)
-        if _is_replaced(twin):
-            node.op, node.target = twin.op, twin.target
+        if _became_module(counterpart):
+            node.op, node.target = counterpart.op, counterpart.target
         if self._is_layer(node):
-            for name in twin.kwargs.keys() & {"source", "scale", "shift", "planned"}:
-                node.update_kwarg(name, fx.map_arg(twin.kwargs[name], lambda each: self._copy(each, {})))
-            if bare:
-                node.update_kwarg("bare", True)
-        if not (bare or is_apart):
-            self.factors[node] = self.base_factors.get(twin)
-            if updates.get(0) in self.rounded and self.base.kind(twin) is not Kind.ADD and not self._is_layer(node):
+            for name in counterpart.kwargs.keys() & {"source", "scale", "shift", "planned"}:
+                node.update_kwarg(name, fx.map_arg(counterpart.kwargs[name], lambda each: self._copy(each, {})))
+            if unfused:
+                node.update_kwarg("unfused", True)
+        if not (unfused or with_hooks):
+            self.factors[node] = self.base_factors.get(counterpart)
+            keeps_grid = self.base.kind(counterpart) is not Kind.ADD and not self._is_layer(node)
+            if keeps_grid and updates.get(0) in self.rounded:
                 self.rounded.add(node)
 
     def _copy(self, source: fx.Node, operands: dict[str, Any]) -> Any:
@@ -256,7 +260,7 @@ class _Transplant:
         calls = (each for each in self.base.graph.nodes if each.target == source.target and each.op == "call_module")
         first = next(each for each in calls if not each.kwargs.get("on_grid")).all_input_nodes[0]
         wanted, result = self.base_factors.get(first), self.base_factors.get(source)
-        wanted = wanted and result and Factor(wanted.holder, result.trailing)
+        wanted = wanted and result and Factor(wanted.path, result.trailing)
         if (key := (source, value)) not in self.copies:
             self.copies[key] = self.graph.create_node("call_module", source.target, (self._converted(value, wanted),))
             self.factors[self.copies[key]] = result
@@ -264,13 +268,14 @@ class _Transplant:
             self.base.fetch(source).non_negative = False
         return self.copies[key]
 
-    def _is_as_planned(self, node: Any) -> bool:
-        """Whether a node ends in the rectifier from which the plan knows its sign."""
-        if node not in self.twins or node not in self.factors:
+    def _is_as_planned(self, node: fx.Node | None) -> bool:
+        """Return whether a node ends in the rectifier from which the plan knows its sign."""
+        if node is None or node not in self.counterparts or node not in self.factors:
             return False
         return self._is_layer(node) or self.variant.kind(node) in (Kind.RELU, Kind.RELU6)
 
     def _converted(self, node: fx.Node, wanted: Factor | None) -> fx.Node:
+        """Return a node with the values of ``node`` and the factor ``wanted``."""
         if (present := self.factors.get(node)) == wanted:
             return node
         if (key := (node, wanted)) not in self.copies or node in self.variant.volatile:
@@ -278,22 +283,23 @@ class _Transplant:
             self.factors[result], self.copies[result, present] = wanted, node
         return self.copies[key]
 
-    def _leave(self, node: fx.Node, rounds: bool) -> None:
-        """Give a node that has no twin its operands as the float model has them."""
+    def _restore_operands(self, node: fx.Node, rounds: bool) -> None:
+        """Give a node that has no counterpart its operands as the float model has them."""
         for value in node.all_input_nodes:
             read = self._result(value) if rounds and value in self.factors else value
             node.replace_input_with(value, self._converted(read, None))
 
     def _result(self, node: fx.Node) -> fx.Node:
-        readers = self.base.readers(twin := self.twins[node])
+        """Return ``node`` behind the quantizer that alone reads its counterpart, if there is one."""
+        readers = self.base.readers(counterpart := self.counterparts[node])
         reader = self.base.called(readers[0]) if len(readers) == 1 else None
         if is_inserted(reader) and isinstance(reader, FakeQuantize | RangeObserver):
-            return self._copy(readers[0], {twin.name: node})
+            return self._copy(readers[0], {counterpart.name: node})
         return node
 
 
 def _producer(base: Region, node: fx.Node) -> fx.Node:
-    """The traced node whose result an inserted one reads."""
+    """Return the traced node whose result an inserted one reads."""
     while origin_of(node) is None and node.all_input_nodes:
         node = node.all_input_nodes[0]
     return node

@@ -1,0 +1,506 @@
+"""All that capture takes from the internals of CPython and of torch's Python code. No other file may do so.
+
+Each section says why torch's public mechanisms cannot do its job. Whatever could give a wrong result is tried on
+samples before its first use, so that a version of Python or torch that works differently is noticed.
+"""
+
+import abc
+import bisect
+import builtins
+import dis
+import functools
+import gc
+import inspect
+import itertools
+import random
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any, NamedTuple, TypeGuard
+
+import torch
+import torch.nn.functional as F
+import torch.utils.checkpoint
+from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
+
+from fxquant.errors import ConfigError
+from fxquant.graph.user_code import is_user_file
+
+Function = Callable[..., object]
+VERSIONS = f"Python {sys.version.split()[0]} and torch {torch.__version__}"
+_isinstance, _hasattr = isinstance, hasattr
+
+# Reading bytecode
+#
+# Python calls a proxy's ``__bool__`` for ``if`` and ``assert`` alike, and its ``__iter__`` for loops and unpacking
+# alike. Only the instruction of the caller tells them apart. torch.fx reads it for the same reason.
+
+_LOCAL, _STORED, _GLOBAL, _CONSTANT, _ATTRIBUTE = "local", "stored", "global", "constant", "attribute"
+_ACTIONS = {
+    **dict.fromkeys(("LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW", "LOAD_DEREF"), _LOCAL),
+    **dict.fromkeys(("STORE_FAST", "STORE_DEREF"), _STORED),
+    **dict.fromkeys(("LOAD_CONST", "LOAD_SMALL_INT"), _CONSTANT),
+    **dict.fromkeys(("LOAD_ATTR", "LOAD_METHOD"), _ATTRIBUTE),
+    "LOAD_GLOBAL": _GLOBAL,
+}
+_CALLS = ("CALL", "CALL_KW", "CALL_METHOD", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_FUNCTION_EX")
+
+
+class _Instruction(NamedTuple):
+    offset: int  # With its EXTENDED_ARG prefix, since that is where a trace function is told of it.
+    action: str  # A value of _ACTIONS, or else Python's name for the instruction.
+    value: Any
+    text: str
+    stack_effect: int
+
+
+@functools.lru_cache(maxsize=4096)
+def _instructions(code: CodeType) -> list[_Instruction]:
+    """Return the instructions that do something, with the differences between versions of Python evened out."""
+    found = []
+    for each in dis.get_instructions(code):
+        offset, name = each.offset - 2 * ((each.arg or 0) > 255), each.opname
+        if name.count("FAST") == 2:  # Python 3.13 joins two loads or stores into one instruction.
+            for is_store, variable in zip((name[:5] == "STORE", name[-10:] == "STORE_FAST"), each.argval, strict=True):
+                found.append(_Instruction(offset, _STORED if is_store else _LOCAL, variable, "", -1 if is_store else 1))
+        elif name not in ("EXTENDED_ARG", "NOP", "NOT_TAKEN"):
+            effect = dis.stack_effect(each.opcode, each.arg)
+            found.append(_Instruction(offset, _ACTIONS.get(name, name), each.argval, each.argrepr, effect))
+    return found
+
+
+def _running(frame: FrameType) -> tuple[list[_Instruction], int]:
+    """Return the instructions of a frame, and the index of the one that it is executing."""
+    listed = _instructions(frame.f_code)
+    return listed, bisect.bisect_right(listed, frame.f_lasti, key=lambda each: each.offset) - 1
+
+
+def caller() -> FrameType:
+    """Return the frame that has called the function which asks."""
+    return sys._getframe(2)
+
+
+def is_asserting(frame: FrameType) -> bool:
+    """Return whether the truth value that a frame asks for is the condition of an ``assert``."""
+    listed, index = _running(frame)
+    return any(
+        jump.action.endswith("IF_TRUE") and (after.action == "LOAD_ASSERTION_ERROR" or after.text == "AssertionError")
+        for jump, after in itertools.pairwise(listed[index : index + 3])
+    )
+
+
+def unpacked_count(frame: FrameType) -> int | None:
+    """Return the number of targets if a frame is unpacking, as in ``n, c = x.shape``, and otherwise None."""
+    listed, index = _running(frame)
+    return listed[index].value if listed[index].action == "UNPACK_SEQUENCE" else None
+
+
+def is_getting_with_default(frame: FrameType) -> bool:
+    """Return whether the attribute that a frame asks for is that of a call ``getattr(value, name, default)``."""
+    if "getattr" not in frame.f_code.co_names or not is_user_file(frame.f_code.co_filename):
+        return False
+    listed, index = _running(frame)
+    return listed[index].action in (*_CALLS, "PRECALL") and listed[index].value == 3
+
+
+def assigned_attributes(code: CodeType) -> set[str]:
+    """Return the names of the attributes that the code assigns to."""
+    return {each.value for each in _instructions(code) if each.action == "STORE_ATTR"}
+
+
+# Telling calls apart
+#
+# A torch function mode is told what is called, but not from where. Each call in a Python forward has a range of its
+# own, and two calls can stand on one line.
+
+
+def stack() -> Iterator[FrameType]:
+    """Yield the frames of this thread, from the innermost on."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def call_position(code: CodeType, offset: int) -> int:
+    """Return a number that identifies the call at ``offset``, and grows in the order of the code's calls."""
+    # While a call runs, its frame may point to any of the instructions that make it. All have one span of source.
+    spans = list(code.co_positions()) if hasattr(code, "co_positions") else []
+    position = offset // 2
+    while position + 1 < len(spans) and spans[position + 1] == spans[position]:
+        position += 1
+    return position
+
+
+def compiled_form(code: CodeType) -> bytes:
+    """Return bytes that change with what the code does, but not with its comments or formatting."""
+    return code.co_code + repr((code.co_name, code.co_names, code.co_varnames)).encode()
+
+
+def call_number(frame: FrameType) -> int:
+    """Return how many calls stand before the one that a frame is making. Format 1 names calls by this number."""
+    listed, index = _running(frame)
+    return sum(each.action in (*_CALLS, "BINARY_MATRIX_MULTIPLY") or each.text == "@" for each in listed[:index])
+
+
+# Monitoring a forward while it is traced
+#
+# ``x is None``, ``type(x)``, ``state.count = 1``, ``random.random()`` and the read of a global reach neither a proxy
+# nor torch, so a trace function has to see them. ``isinstance`` and ``hasattr`` must also be given an answer, so they
+# are replaced. A proxy cannot answer through ``__class__``: torch's C++ then takes it for a tensor and crashes.
+# torch.fx sees only the reads of parameters, buffers and children, so ``nn.Module.__getattribute__`` is replaced too.
+
+
+class _Test(NamedTuple):
+    """An instruction that tests the identity or the type of a value."""
+
+    variables: tuple[str, ...]  # The local variables that are tested.
+    of_type: bool = False
+    operands: tuple[list[_Instruction], ...] = ()  # The instructions that compute each operand of an identity test.
+
+
+class _Events(NamedTuple):
+    """The instructions of a function that a monitor is told of, by their offsets."""
+
+    stores: set[int]
+    tests: dict[int, _Test]
+    reads: dict[int, list[tuple[bool, tuple[str, ...]]]]  # Whether a dotted name is global, and its parts.
+
+
+@functools.lru_cache(maxsize=4096)
+def _events(code: CodeType) -> _Events:
+    listed, events = _instructions(code), _Events(set(), {}, {})
+
+    def variables(start: int, end: int) -> tuple[str, ...]:
+        return tuple(each.value for each in listed[start:end] if each.action in (_LOCAL, _STORED))
+
+    for index, (offset, action, value, _, _) in enumerate(listed):
+        if action == "STORE_GLOBAL" or (action == "STORE_ATTR" and "_init" not in code.co_name):
+            events.stores.add(offset)
+        elif action.endswith(("IF_NONE", "IF_NOT_NONE")):
+            events.tests[offset] = _Test(variables(index - 1, index), operands=(_operand(listed, index),))
+        elif action == "IS_OP":
+            right = _operand(listed, index)
+            operands = _operand(listed, index - len(right)), right
+            events.tests[offset] = _Test(variables(index - 2, index), operands=operands)
+        elif action == _GLOBAL and value in ("type", "callable"):
+            events.tests[offset] = _Test(variables(index + 1, index + 2), of_type=True)
+        elif action.startswith("MATCH_"):
+            events.tests[offset] = _Test(code.co_varnames, of_type=True)
+        if action in (_GLOBAL, _LOCAL):
+            attributes = itertools.takewhile(lambda each: each.action == _ATTRIBUTE, listed[index + 1 :])
+            names = value, *(each.value for each in attributes)
+            events.reads.setdefault(offset, []).append((action == _GLOBAL, names))
+    return events
+
+
+def _operand(listed: list[_Instruction], end: int) -> list[_Instruction]:
+    """Return the instructions that compute the value on top of the stack before ``listed[end]``."""
+    start, height = end, 0
+    while start > 0 and height < 1:
+        start -= 1
+        height += listed[start].stack_effect
+    return listed[start:end]
+
+
+def _is_proxy(value: object) -> TypeGuard[fx.Proxy]:
+    return _isinstance(value, fx.Proxy)
+
+
+def _held_value(frame: FrameType, operand: list[_Instruction]) -> object:
+    """Return the value of an operand such as ``options["mask"]`` or ``batch.mask``, without running any code."""
+    if not operand or operand[0].action != _LOCAL:
+        return None
+    value = frame.f_locals.get(operand[0].value)
+    if _is_proxy(value) and len(operand) > 1:
+        return None  # The operand is a new proxy.
+    for each in operand[1:]:
+        if _is_proxy(value):
+            break
+        if each.action == _ATTRIBUTE and each.value != "get":
+            value = (getattr if _isinstance(value, tuple) else inspect.getattr_static)(value, each.value, None)
+        elif each.action in (_CONSTANT, _LOCAL):
+            value = _item(value, each.value if each.action == _CONSTANT else frame.f_locals.get(each.value))
+    return value
+
+
+def _item(container: object, key: object) -> object:
+    if isinstance(container, dict) and isinstance(key, int | str):
+        return dict.get(container, key)
+    if isinstance(container, list | tuple) and isinstance(key, int) and -len(container) <= key < len(container):
+        return container[key]
+    return None
+
+
+class Monitor(abc.ABC):
+    """Tells a subclass what the user's code in this thread is about to do. The subclass raises to stop it."""
+
+    def __init__(self) -> None:
+        self._cancelled = False
+        # A trace function cannot see the stack, so the newest proxy stands for the result of the last expression.
+        self._newest: fx.Proxy | None = None
+        self._age = 0  # The number of instructions since that proxy was made.
+
+    @abc.abstractmethod
+    def on_call(self, code: CodeType) -> None:
+        """Handle the start of any Python function, the user's or not."""
+
+    @abc.abstractmethod
+    def on_store(self) -> None:
+        """Handle an assignment to a global or an attribute."""
+
+    @abc.abstractmethod
+    def on_test(self, value: fx.Proxy, of_type: bool, indirect: bool) -> None:
+        """Handle a test of a proxy's identity or type. It is ``indirect`` if the proxy is part of an expression."""
+
+    @abc.abstractmethod
+    def on_read(self, value: object, global_path: tuple[str, ...] | None) -> None:
+        """Handle the read of a variable or attribute. The path of a global starts with the name of its module."""
+
+    @abc.abstractmethod
+    def example_of(self, value: fx.Proxy) -> object:
+        """Return the object that answers ``isinstance`` and ``hasattr`` for a proxy."""
+
+    @contextmanager
+    def active(self, read_attribute: Callable[[nn.Module, str], object]) -> Iterator[None]:
+        """Monitor this thread, and answer its reads of any module's attributes by ``read_attribute``."""
+        thread, get_ident, read_plainly = threading.get_ident(), threading.get_ident, object.__getattribute__
+
+        def read(module: nn.Module, name: str) -> object:
+            return read_attribute(module, name) if get_ident() == thread else read_plainly(module, name)
+
+        debugger, collecting = sys.gettrace(), gc.isenabled()
+        gc.disable()  # Finalizers would pass for the model's own side effects.
+        sys._getframe().f_trace_opcodes = True  # Python 3.12 sends no opcode events unless this comes first.
+        vars(builtins).update(isinstance=self._isinstance, hasattr=self._hasattr)
+        nn.Module.__getattribute__ = read  # type: ignore[method-assign,assignment]
+        self.resume()
+        try:
+            yield
+        finally:
+            sys.settrace(debugger)
+            del nn.Module.__getattribute__
+            vars(builtins).update(isinstance=_isinstance, hasattr=_hasattr)
+            if collecting:
+                gc.enable()
+
+    def resume(self) -> None:
+        """Go on monitoring after a handler has raised, which makes Python drop the trace function."""
+        sys.settrace(self._enter)  # type: ignore[arg-type]
+
+    def cancel(self) -> None:
+        """Interrupt the monitored thread at its next instruction. Another thread may call this."""
+        self._cancelled = True
+
+    def note_proxy(self, proxy: fx.Proxy) -> None:
+        """Record that the running instruction has made ``proxy``."""
+        self._newest, self._age = proxy, 0
+
+    def _enter(self, frame: FrameType, event: str, argument: object) -> Function | None:
+        self.on_call(frame.f_code)
+        if not is_user_file(frame.f_code.co_filename):
+            return None
+        # Python 3.13 turns opcode events on only for a frame that has its trace function already.
+        frame.f_trace, frame.f_trace_lines, frame.f_trace_opcodes = self._step, False, True
+        if _events(frame.f_code).tests:
+            self._newest = None
+        return self._step
+
+    def _step(self, frame: FrameType, event: str, argument: object) -> Function:
+        if self._cancelled:
+            raise KeyboardInterrupt
+        events = _events(frame.f_code)
+        self._age += bool(events.tests)
+        if event == "opcode":
+            for is_global, names in events.reads.get(frame.f_lasti, ()):
+                self._read(frame, is_global, names)
+            if frame.f_lasti in events.stores:
+                self.on_store()
+            if test := events.tests.get(frame.f_lasti):
+                self._test(frame, test)
+        return self._step
+
+    def _read(self, frame: FrameType, is_global: bool, names: tuple[str, ...]) -> None:
+        value = (frame.f_globals if is_global else frame.f_locals).get(names[0], NotImplemented)
+        for name in names[1:]:
+            self.on_read(value, None)
+            if _isinstance(value, fx.Proxy | Tensor | nn.Module):
+                return  # The tracer sees these attributes.
+            is_global = is_global and _isinstance(value, ModuleType | type)
+            state = getattr(value, "__dict__", {})  # A property is not run here. It is monitored when it runs.
+            value = state[name] if name in state else getattr(type(value), name, NotImplemented)
+        self.on_read(value, (frame.f_globals.get("__name__", ""), *names) if is_global else None)
+
+    def _test(self, frame: FrameType, test: _Test) -> None:
+        direct = [frame.f_locals.get(name) for name in test.variables] or [self._newest if self._age <= 3 else None]
+        indirect = [_held_value(frame, operand) for operand in test.operands]
+        if any(len(each) > 1 for each in test.operands) and self._age <= sum(map(len, test.operands[1:])) + 1:
+            indirect.append(self._newest)
+        for values in (direct, indirect):
+            for value in values:
+                if _is_proxy(value):
+                    self.on_test(value, test.of_type, values is indirect)
+
+    def _seen_by_caller(self, value: object) -> object:
+        if not _is_proxy(value):
+            return value
+        code = sys._getframe(2).f_code
+        is_user = is_user_file(code.co_filename) or code is torch.is_tensor.__code__
+        return self.example_of(value) if is_user else value
+
+    def _isinstance(self, value: object, types: type) -> bool:
+        # Code that asks for proxies by name knows that it is being traced.
+        is_question = _is_proxy(value) and types is not fx.Proxy
+        return _isinstance(self._seen_by_caller(value) if is_question else value, types)
+
+    def _hasattr(self, value: object, name: str) -> bool:
+        return _hasattr(self._seen_by_caller(value), name)
+
+
+_SAMPLE = """
+class Identity(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+class Sample(torch.nn.Module):
+    def forward(self, x):
+        """
+_TRACEABLE = "return x + 1"
+_UNTRACEABLE = (
+    "return x if x is None else x + 1",
+    "flag = x is True; return x + flag",
+    "return x if x.mode is None else x + 1",
+    "held = {'mask': x}; return x if held['mask'] is None else x + 1",
+    "return x if type(x) is int else x + 1",
+    "return x if isinstance(x, list) else x + 1",
+    "return x if hasattr(x, 'shape') else x + 1",
+    "return x + getattr(x, 'shift', 1)",
+    "return x if x else x + 1",
+    "return x if self.training else x + 1",
+    "return [each for each in x]",
+    "global count; count = 1; return x",
+    "Identity.count = 1; return x",
+    "setattr(self, 'count', 1); return x",
+    "return random.random and x",
+    "return Identity.apply(x)",
+)
+
+
+def misjudged_sample(is_traceable: Callable[[nn.Module], bool]) -> str | None:
+    """Return the body of a sample forward on which a tracer that uses ``Monitor`` goes wrong, if there is one."""
+    for body in (_TRACEABLE, *_UNTRACEABLE):
+        scope: dict[str, Any] = {"torch": torch, "random": random}
+        exec(compile(_SAMPLE + body, "<sample>", "exec"), scope)
+        if is_traceable(scope["Sample"]()) != (body == _TRACEABLE):
+            return body
+    return None
+
+
+# Seeing into multi-head attention
+#
+# torch hands this function to a mode as one call. ``redispatch_function`` runs its body under the mode, but torch 2.11
+# lacks it. There a copy of the function runs, which is told that no mode is active.
+
+
+def attention_body(*args: object, **kwargs: object) -> object:
+    """Run ``F.multi_head_attention_forward`` so that the active mode sees the products inside it."""
+    function = F.multi_head_attention_forward
+    if hasattr(torch.overrides, "redispatch_function"):
+        return torch.overrides.redispatch_function(function, (), args, kwargs)
+    scope = vars(F) | {"has_torch_function": lambda _: False}
+    return FunctionType(function.__code__, scope, argdefs=function.__defaults__)(*args, **kwargs)
+
+
+def _sees_into_attention() -> bool:
+    seen: list[Function] = []
+
+    class Recorder(TorchFunctionMode):
+        def __torch_function__(self, func: Function, types: object, args: Any = (), kwargs: Any = None) -> object:
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    x, weight = torch.ones(1, 1, 1), torch.ones(3, 1)
+    with Recorder():
+        attention_body(x, x, x, 1, 1, weight, None, None, None, False, 0.0, weight[:1], None)
+    return F.linear in seen and F.multi_head_attention_forward not in seen
+
+
+def require_attention_body() -> None:
+    """Raise ``ConfigError`` if ``attention_body`` does not work with this torch."""
+    _require(_sees_into_attention, "nn.MultiheadAttention", "Use F.scaled_dot_product_attention in its place.")
+
+
+# Reaching a running checkpoint
+#
+# The backward pass runs a checkpointed function again, outside our mode. torch's ``context_fn`` could enter the mode,
+# but only the user's call can pass one. Saved-tensor hooks do not help, since the checkpoint's own take precedence. So
+# the object that keeps the function for later is taken from the local variables of the checkpoint.
+
+
+def is_checkpoint(code: CodeType) -> bool:
+    """Return whether the code belongs to ``torch.utils.checkpoint``."""
+    return code.co_filename == torch.utils.checkpoint.__file__
+
+
+def wrap_recomputation(frames: list[FrameType], wrap: Callable[[Function], Function]) -> None:
+    """Have the checkpoint that runs in ``frames`` recompute ``wrap(function)`` in place of its function.
+
+    Raises ``ConfigError`` if that does not work with this torch.
+    """
+    _require(
+        _reaches_checkpoints,
+        "a function under torch.utils.checkpoint",
+        "Checkpoint a module in its place, or turn checkpointing off.",
+    )
+    _wrap_recomputation(frames, wrap)
+
+
+def _wrap_recomputation(frames: Iterable[FrameType], wrap: Callable[[Function], Function]) -> None:
+    for variables in (frame.f_locals for frame in frames):
+        if "gen" in variables and (state := variables["gen"].gi_frame.f_locals.get("new_frame")):
+            state.recompute_fn = wrap(state.recompute_fn)
+        elif "preserve_rng_state" in variables and (context := variables.get("ctx")):  # use_reentrant=True
+            context.run_function = wrap(context.run_function)
+
+
+def _reaches_checkpoints() -> bool:
+    recomputed: list[bool] = []
+
+    def wrap(function: Function) -> Function:
+        def counted(*args: object) -> object:
+            recomputed.append(True)
+            return function(*args)
+
+        return counted
+
+    def sample(x: Tensor) -> Tensor:
+        if not recomputed:
+            _wrap_recomputation((each for each in stack() if is_checkpoint(each.f_code)), wrap)
+        return x.sin()
+
+    for reentrant in (False, True):
+        x = torch.ones(1, requires_grad=True)
+        torch.utils.checkpoint.checkpoint(sample, x, use_reentrant=reentrant, preserve_rng_state=False).backward()
+        if not recomputed:
+            return False
+        recomputed.clear()
+    return True
+
+
+def _require(check: Callable[[], bool], subject: str, remedy: str) -> None:
+    # An export changes how torch runs in all threads. It runs the model plainly first, which makes this check.
+    if not torch.compiler.is_exporting() and not _passes(check):
+        raise ConfigError(f"With {VERSIONS}, fxquant cannot quantize {subject}. {remedy}")
+
+
+@functools.cache
+def _passes(check: Callable[[], bool]) -> bool:
+    """Run a check once, in a new thread, where none of the caller's modes and hooks are active."""
+    with ThreadPoolExecutor(1) as pool:
+        outcome = pool.submit(check)
+        return outcome.exception() is None and outcome.result()

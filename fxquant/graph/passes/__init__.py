@@ -1,0 +1,1 @@
+"""Passes that rewrite or analyse the graph of a region, one to a file."""

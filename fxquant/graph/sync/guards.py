@@ -1,0 +1,169 @@
+"""Notices when a model no longer is what its graph was traced from.
+
+The tracer lists what the forward read. The guards keep a fingerprint of each such value, the children of each
+module and the options of each single operation, and are checked before every call.
+"""
+
+import copy
+import enum
+import functools
+import sys
+import types
+from collections.abc import Collection, Iterable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fxquant.graph.region import LITERALS, Reads
+from fxquant.graph.user_code import CHILD_LISTINGS
+from fxquant.utils.modules import is_inserted, user_class
+
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_MISSING, _FUNCTION = "<missing>", "<function>"
+# The attributes of torch's modules on which a plan depends. All others are only read when the module runs.
+_PLANNED_OPTIONS = (
+    *("in_features", "out_features", "in_channels", "out_channels", "num_features", "groups"),
+    *("kernel_size", "stride", "padding", "padding_mode", "dilation"),
+    *("inplace", "min_val", "max_val", "mode", "return_indices"),
+)
+_OPTION_TYPES = (int, float, str, tuple, list)
+
+
+class Guards:
+    """Checks that what a trace read is unchanged, as are the children of ``parents`` and options of ``operations``."""
+
+    def __init__(self, reads: Reads, parents: Iterable[nn.Module] = (), operations: Collection[nn.Module] = ()) -> None:
+        self.reads, self.names = reads, frozenset(reads.names)
+        counted = not self.names.isdisjoint(CHILD_LISTINGS)
+        self.children = [
+            (parent, _own_children(parent), counted or isinstance(parent, _CONTAINERS), len(parent._modules))
+            for parent in parents
+            if parent._modules or isinstance(parent, _CONTAINERS)
+        ]
+        covered = {(parent, name) for parent, children, *_ in self.children for name in children}
+        self.attributes = [
+            (module, name, self._attribute(module, name))
+            for module, name in reads.attributes
+            if (module, name) not in covered
+        ]
+        # torch.compile cannot inspect functions, so a compiled model checks only the rest.
+        self.data_attributes = [each for each in self.attributes if _FUNCTION not in repr(each[2])]
+        self.shapes = [(module, name, _shape(module, name)) for module, name in reads.shapes]
+        self.settings = [(path, _setting(path)) for path in reads.settings]
+        self.options = [(module, options) for module in operations if (options := _options(module))]
+        self.norms = [module for module in operations if module._buffers.get("running_mean") is not None]
+        self.taken: nn.Module | None = None  # A module that another region has planned since.
+
+    def change(self) -> tuple[nn.Module | None, str] | None:
+        """Return the first thing that differs now, as its module, if it has one, and its name."""
+        if self.taken is not None:
+            return self.taken, ""
+        for parent, children, counted, count in self.children:
+            present = parent._modules
+            for name, child in children.items():
+                if present.get(name) is not child:
+                    return parent, name
+            if counted and len(present) != count:
+                return parent, "_modules"
+        for module, name, then in self.data_attributes if torch.compiler.is_dynamo_compiling() else self.attributes:
+            if self._attribute(module, name) != then:
+                return module, name
+        for module, name, shape in self.shapes:
+            if _shape(module, name) != shape:
+                return module, name
+        for path, value in self.settings:
+            if _setting(path) != value:
+                return None, ".".join(path)
+        for module, options in self.options:
+            if torch.compiler.is_dynamo_compiling() or not options.items() <= module.__dict__.items():
+                for name, value in options.items():
+                    if getattr(module, name) != value:
+                        return module, name
+        for module in self.norms:
+            if "running_mean" in module._buffers and module._buffers["running_mean"] is None:
+                return module, "running_mean"
+        return None
+
+    def hold_for_copy(self, module: nn.Module, shallow_copy: nn.Module) -> bool:
+        """Return whether a shallow copy of ``module`` still has its attributes."""
+        own = ((name, then) for each, name, then in self.attributes if each is module)
+        return all(self._attribute(shallow_copy, name) == then for name, then in own)
+
+    def _attribute(self, module: nn.Module, name: str) -> object:
+        for registry in (module.__dict__, module._parameters, module._buffers, module._modules):
+            if name in registry:
+                value = registry[name]
+                break
+        else:
+            value = getattr(user_class(module), name, _MISSING)
+        # A graph fetches a module's tensors anew in every call.
+        return "<tensor>" if isinstance(value, Tensor) else _fingerprint(value, self.names, 4)
+
+
+def _own_children(parent: nn.Module) -> dict[str, nn.Module | None]:
+    return {name: child for name, child in parent._modules.items() if not is_inserted(child)}
+
+
+def _options(module: nn.Module) -> dict[str, object]:
+    state = vars(module)
+    return {name: copy.copy(state[name]) for name in _PLANNED_OPTIONS if isinstance(state.get(name), _OPTION_TYPES)}
+
+
+def _shape(module: nn.Module, name: str) -> tuple[int, ...] | None:
+    parameter = module._parameters.get(name)
+    return None if parameter is None else tuple(parameter.shape)
+
+
+def _setting(path: tuple[str, ...]) -> object:
+    value: object = sys.modules.get(path[0])
+    for name in path[1:]:
+        value = getattr(value, name, _MISSING)
+    return _fingerprint(value, frozenset(), 0)
+
+
+class _Identical:
+    """Equals only a wrapper of the very same object."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identical) and other.value is self.value
+
+
+def _fingerprint(value: object, names: frozenset[str], depth: int) -> object:
+    """Return what can be compared, copied and pickled in place of ``value``. Of an object, only ``names`` count."""
+    if type(value) in LITERALS:
+        return value if value == value else "<nan>"
+    if isinstance(value, nn.Module | Tensor):
+        return _Identical(value)
+    if isinstance(value, types.MethodType):
+        value = value.__func__
+    if isinstance(value, types.FunctionType):
+        return _FUNCTION, value.__qualname__, value.__code__.co_firstlineno, _closed_over(value)
+    if isinstance(value, type | types.ModuleType | types.BuiltinFunctionType):
+        return value.__name__
+    if isinstance(value, enum.Enum | torch.dtype | torch.device | np.generic | slice | range):
+        return str(value)
+    if isinstance(value, np.ndarray):
+        return value.shape, value.tobytes()
+    if isinstance(value, set | frozenset):
+        return sorted(map(str, value))
+    parts: Iterable[object] = ()
+    if isinstance(value, list | tuple):
+        parts = value
+    elif isinstance(value, dict):
+        parts = (*value, *value.values())
+    elif isinstance(value, functools.partial):
+        parts = (value.func, value.args, value.keywords)
+    elif hasattr(value, "__dict__"):
+        parts = [item for name, item in value.__dict__.items() if name in names or name.lstrip("_") in names]
+    return type(value).__name__, [_fingerprint(each, names, depth - 1) for each in parts] if depth else []
+
+
+def _closed_over(function: types.FunctionType) -> list[object]:
+    if "<lambda>" not in function.__qualname__:
+        return []
+    values = [cell.cell_contents for cell in function.__closure__ or ()]
+    return [each for each in values if type(each) in LITERALS]

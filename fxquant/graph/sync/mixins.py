@@ -1,0 +1,148 @@
+"""The mixins that make the user's modules run a region's graph, or their part of it."""
+
+import functools
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from fxquant.graph.program import Program, copy_graph, lowered
+from fxquant.graph.region import Region
+from fxquant.graph.sync.live_region import LiveRegion, is_called_by_variant
+from fxquant.nn.layer import QuantizedLayer
+from fxquant.utils.modules import is_inserted, user_class
+
+
+class Part(nn.Module):
+    """Mixed into a module whose code is inside a region's graph. Called by itself, it runs that part of the graph."""
+
+    def forward(self, *args: object, **kwargs: object) -> object:
+        return Part.run_method(self, "forward", *args, **kwargs)
+
+    def run_method(self, method: str, /, *args: object, **kwargs: object) -> object:
+        link = self.__dict__.get("_link")
+        if link is None or not link.serves(self):
+            return getattr(super(), method)(*args, **kwargs)
+        return link.call(self, method, args, kwargs)
+
+
+class TracedForward(Part):
+    """Mixed into the module whose forward a region's graph stands for."""
+
+    def forward(self, *args: object, **kwargs: object) -> object:
+        live = self.__dict__.get("_live")
+        if live is None or is_called_by_variant(self):
+            return Part.forward(self, *args, **kwargs)
+        return live.run(self, args, kwargs)
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        _refresh(self)  # An optimizer must get the scales of a new head.
+        return super().named_parameters(*args, **kwargs)
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+        """Yield each folded BN straight after its layer, since saved states of optimizers count on that order."""
+        found = list(super().named_modules(*args, **kwargs))
+        position = {module: index for index, (_, module) in enumerate(found)}
+        if len(position) == len(found):
+            layers = (each for each in position if isinstance(each, QuantizedLayer) and each.bn in position)
+            moved = {layer.bn: position[layer] + 0.5 for layer in layers}
+            found.sort(key=lambda item: moved.get(item[1]) or position[item[1]])
+        return iter(found)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        _refresh(self)
+        return super().state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, state_dict: dict[str, object], prefix: str, *args: object) -> None:
+        _refresh(self)
+        rename_norm_keys(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def rename_norm_keys(module: nn.Module, state_dict: dict[str, Any], prefix: str) -> None:
+    """Move the BNs that are folded in the graph of ``module`` to their own paths. Format 1 has them in their layers."""
+    live = vars(module).get("_live")
+    for layer, norm in live.norms.items() if live else ():
+        for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked"):
+            if (key := f"{prefix}{layer}.bn.{name}") in state_dict:
+                state_dict[f"{prefix}{norm}.{name}"] = state_dict.pop(key)
+
+
+def _refresh(module: nn.Module) -> None:
+    if (live := vars(module).get("_live")) is not None and live.root is module and not torch.compiler.is_compiling():
+        live.refresh()
+
+
+class TracedModule(TracedForward, fx.GraphModule):
+    """Mixed into a model that is traced as a whole, which makes it a GraphModule too.
+
+    ``graph`` and ``code`` show every step. The forward pass runs some of them together.
+    """
+
+    __deepcopy__ = __copy__ = None  # type: ignore[assignment]
+    _replicate_for_data_parallel = nn.Module._replicate_for_data_parallel
+
+    def __new__(cls, *args: object, **kwargs: object) -> "TracedModule":
+        return object.__new__(cls)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in user_class(self).__getstate__(self).items() if name != "_graph"}
+
+    @functools.cached_property
+    def _graph(self) -> fx.Graph:  # type: ignore[override]
+        graph = copy_graph(vars(self)["_live"].program.graph)  # Copies of the model share their program.
+        graph.owning_module = self
+        return graph
+
+    @property
+    def _code(self) -> str:
+        return self.graph.python_code("self").src
+
+    def recompile(self) -> fx.graph.PythonCode:
+        """Make the edits to ``graph`` take effect."""
+        live: LiveRegion = vars(self)["_live"]
+        if str(self.graph) != str(live.program.graph):
+            live.fixed = "the model's graph has been edited"
+            live.program = Program(graph := copy_graph(self.graph), lowered(Region("", self, graph)))
+            live.reset_guards(live.guards.reads)
+        return self.graph.python_code("self")
+
+
+class TracedSequential(TracedModule):
+    """Keeps the quantizers of a Sequential model, which are its children too, out of its items."""
+
+    def __len__(self) -> int:
+        return len(list(TracedSequential.__iter__(self)))
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        return (each for each in self._modules.values() if each is not None and not is_inserted(each))
+
+    def __getitem__(self, index: int | slice) -> nn.Module:
+        if isinstance(index, slice):
+            own = [(name, each) for name, each in self._modules.items() if not is_inserted(each)]
+            return nn.Sequential(OrderedDict(own[index]))  # type: ignore[arg-type]
+        return list(self)[index]
+
+    def __setitem__(self, index: int, module: nn.Module) -> None:
+        with _without_inserted(self):
+            super().__setitem__(index, module)  # type: ignore[misc]
+
+    def __delitem__(self, index: int | slice) -> None:
+        with _without_inserted(self):
+            super().__delitem__(index)  # type: ignore[misc]
+
+    def insert(self, index: int, module: nn.Module) -> nn.Module:
+        with _without_inserted(self):
+            return super().insert(index, module)  # type: ignore[misc]
+
+
+@contextmanager
+def _without_inserted(module: nn.Module) -> Iterator[None]:
+    inserted = {name: module._modules.pop(name) for name, each in list(module._modules.items()) if is_inserted(each)}
+    try:
+        yield
+    finally:
+        module._modules.update(inserted)
