@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from torch import nn
 
 from fxquant.analysis.sensitivity import LayerCost, sensitivity
-from fxquant.custom_quantizer.planner import operation_name
-from fxquant.custom_quantizer.record import record_of
-from fxquant.custom_quantizer.sites import Site
+from fxquant.custom_quantizer.call_sites import Site
+from fxquant.custom_quantizer.planning.graphs import operation_name
+from fxquant.custom_quantizer.preparation import preparation_of
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.graph.traced import regions_of
 from fxquant.kinds import Kind
@@ -65,7 +65,7 @@ def _suspects(model: nn.Module, survey: Survey, costs: dict[str, LayerCost], che
     calls: dict[str, list[LayerCall]] = defaultdict(list)
     for call in survey.calls:
         calls[call.layer.owner].append(call)
-    rules, (readers, writers), costly = record_of(model).rules, _operations_around(model), costs.keys() - cheap
+    rules, (readers, writers), costly = preparation_of(model).rules, _operations_around(model), costs.keys() - cheap
     usual = {True: min(8, rules.backend.weight.scheme.bit), False: min(8, rules.backend.activation.scheme.bit)}
 
     def suspect(quantizers: set[FakeQuantize], layer: str | None = None) -> _Suspect:
@@ -90,7 +90,7 @@ def _suspects(model: nn.Module, survey: Survey, costs: dict[str, LayerCost], che
 
 def _operations_around(model: nn.Module) -> tuple[dict[FakeQuantize, set[str]], dict[FakeQuantize, set[str]]]:
     """Return for each activation quantizer the operations that need it for an operand, and for their result."""
-    rules = record_of(model).rules
+    rules = preparation_of(model).rules
     reading = rules.backend.inputs | rules.backend.propagates | {Kind.ADD}
     writing = rules.backend.outputs | rules.backend.propagates
     readers: dict[FakeQuantize, set[str]] = defaultdict(set)

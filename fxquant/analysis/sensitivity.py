@@ -20,7 +20,7 @@ from fxquant.analysis.hessian import Loss, curvature
 from fxquant.analysis.work import multiply_adds
 from fxquant.errors import ConfigError, unknown
 from fxquant.fake_quantize import FakeQuantize
-from fxquant.fake_quantize.kernels import fake_quantize
+from fxquant.fake_quantize.rounding import fake_quantize
 from fxquant.nn import QuantizedLayer
 from fxquant.nn.weights import Operands
 from fxquant.observer import MSEObserver

@@ -3,15 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fxquant.utils.tables import Tabular
 
 _MOST_OUTPUTS = 4  # So many of the worst outputs get a card.
 
 
-@dataclass(frozen=True)
-class Card:
+class Card(NamedTuple):
     title: str
     value: str
     detail: str
@@ -58,8 +57,8 @@ class Summary(Tabular):
     def heading(self) -> str:
         return self.title + (f", on {self.figures['examples']} examples" if "examples" in self.figures else "")
 
-    def rows(self) -> list[tuple[str, str, str]]:
-        return [(card.title, card.value, card.detail) for card in self.cards()]
+    def rows(self) -> list[Card]:
+        return self.cards()
 
     def remarks(self) -> tuple[str, ...]:
         return self.notes

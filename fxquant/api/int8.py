@@ -1,6 +1,7 @@
 """A quantized model on real INT8 CPU kernels, as an ``nn.Module``."""
 
 import base64
+import dataclasses
 import inspect
 import io
 import json
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 
 from fxquant.api.quantize import quantize
 from fxquant.convert_deploy import convert_deploy, deploy_any_batch
-from fxquant.custom_quantizer.record import backend_of, backends_in
+from fxquant.custom_quantizer.preparation import backend_of, backends_in
 from fxquant.deploy.axes import DynamicAxes
 from fxquant.deploy.flat import Flat, attempt, export_copy
 from fxquant.deploy.inputs import ExampleCall, by_parameter, positional_parameters
@@ -28,7 +29,7 @@ from fxquant.nn.parts import standalone
 from fxquant.runtime import Runner, create_runner
 from fxquant.runtime.onnx_files import load_model
 from fxquant.utils.files import staged
-from fxquant.utils.trees import leaves_in, named_outputs, named_tensors
+from fxquant.utils.trees import children, leaves_in, named_outputs, named_tensors
 
 _KEY = "fxquant.module"
 
@@ -159,13 +160,13 @@ def _encoded(tensor: Tensor) -> str:
     return base64.b64encode(file.getvalue()).decode()
 
 
-def _nesting(value: Any) -> object:
+def _nesting(value: object) -> object:
     """Return the nesting of a model's outputs as JSON can hold it, with 0 for each tensor."""
-    if isinstance(value, Mapping) or hasattr(value, "_asdict") or hasattr(value, "__dataclass_fields__"):
-        items = value if isinstance(value, Mapping) else value._asdict() if hasattr(value, "_asdict") else vars(value)
+    items = children(value) or {}
+    if isinstance(value, Mapping) or hasattr(value, "_asdict") or dataclasses.is_dataclass(value):
         return {"dict": {str(key): _nesting(item) for key, item in items.items()}}
     if isinstance(value, list | tuple):
-        return {"list" if isinstance(value, list) else "tuple": [_nesting(item) for item in value]}
+        return {"list" if isinstance(value, list) else "tuple": [_nesting(item) for item in items.values()]}
     if isinstance(value, Tensor):
         return 0
     if registered := named_tensors(value):

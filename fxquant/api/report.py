@@ -14,7 +14,7 @@ from fxquant.analysis.html_page import render_page
 from fxquant.analysis.summary import Summary
 from fxquant.analysis.work import quantized_share, weight_sizes
 from fxquant.convert_deploy import DeployResult
-from fxquant.custom_quantizer.record import is_prepared, record_of
+from fxquant.custom_quantizer.preparation import is_prepared, preparation_of
 from fxquant.deploy import verify
 from fxquant.errors import ConfigError, VerificationError
 from fxquant.ptq.calibration import as_batches
@@ -50,7 +50,7 @@ def report(
     (input, label) batches give top-1 accuracy. With ``exported``, the result of ``convert_deploy`` or its file, the
     outputs are that file's on ``runtime``, and it is timed and verified. No model is changed.
     """
-    backend, model, path = record_of(model).rules.backend.name, require_quantizing(unwrap(model)), Path(path)
+    backend, model, path = preparation_of(model).rules.backend.name, require_quantizing(unwrap(model)), Path(path)
     if is_prepared(unwrap(float_model)):
         raise ConfigError("report takes the float model first, and then the quantized one.")
     on_target = runtime is not None or backend in _CPU_RUNTIMES

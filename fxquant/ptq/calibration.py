@@ -53,14 +53,12 @@ def calibrate(
     if outer_links(inner):
         raise ConfigError("This is part of a prepared model, whose quantizers it shares. Calibrate the whole model.")
     with checking_optimizers(inner, "calibrate"):
-        _calibrate(inner, batches, forward, progress, sync and is_distributed())
+        _calibrate(inner, batches, forward or run_batch, progress, sync and is_distributed())
     check_call_selectors(inner)
     return model
 
 
-def _calibrate(
-    model: nn.Module, batches: Iterable[object], forward: Forward | None, progress: bool, together: bool
-) -> None:
+def _calibrate(model: nn.Module, batches: Iterable[object], forward: Forward, progress: bool, together: bool) -> None:
     with _undone_on_failure(model), evaluating(model):
         for module in model.modules():
             if isinstance(module, FakeQuantize):
@@ -71,7 +69,7 @@ def _calibrate(
         number, batch = -1, None
         early: dict[str, FakeQuantize] = {}
         for number, batch in enumerate(with_progress(as_batches(batches), "Calibrating", progress)):
-            (forward or run_batch)(model, batch)
+            forward(model, batch)
             if not together:  # A rank that raised alone would leave the others waiting.
                 early = early or quantizers(model)  # Untraced code may make more in later batches.
                 check_finite(early, f" in batch {number}")
@@ -89,7 +87,7 @@ def _calibrate(
                 quantizer.refresh()
         Switch(quantize="").apply(model)
     if number >= 0:
-        find_training_sites(model, lambda copy: (forward or run_batch)(copy, snapshot(batch)))
+        find_training_sites(model, lambda copy: forward(copy, snapshot(batch)))
     finalize(model)
     if together:
         share_first_step(model)

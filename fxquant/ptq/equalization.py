@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from fxquant.custom_quantizer.record import get_plan, record_of
+from fxquant.custom_quantizer import get_plan
+from fxquant.custom_quantizer.preparation import preparation_of
 from fxquant.graph.streams import Stream, streams_in
 from fxquant.graph.traced import regions_of
 from fxquant.ptq.pipeline.steps import Candidate, Context, Rejected
@@ -25,7 +26,7 @@ def equalize(model: nn.Module, rounds: int = 4) -> int:
     Parameters and the float result stay the same: the quantizers keep the factors.
     It goes through ReLU, pooling, residual sums and gates, but not through ReLU6.
     """
-    record_of(model)  # Raises unless the model is prepared.
+    preparation_of(model)  # Raises unless the model is prepared.
     groups = _groups_between_weights(unwrap(model))
     totals = [torch.ones(()) for _ in groups]
     for _ in range(rounds):

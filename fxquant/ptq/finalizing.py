@@ -8,9 +8,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from fxquant.custom_quantizer.missed import mark_missed
-from fxquant.custom_quantizer.record import get_plan, is_prepared, record_of
-from fxquant.custom_quantizer.sites import Site, Sites
+from fxquant.custom_quantizer import get_plan
+from fxquant.custom_quantizer.call_sites import Site, Sites
+from fxquant.custom_quantizer.preparation import is_prepared, preparation_of
+from fxquant.custom_quantizer.uncalibrated import mark_uncalibrated
 from fxquant.errors import suggest
 from fxquant.graph.bytecode import reachable_instructions
 from fxquant.graph.traced import TracedForward
@@ -45,7 +46,7 @@ def find_training_sites(model: nn.Module, run: Callable[[nn.Module], object]) ->
 def check_call_selectors(model: nn.Module) -> None:
     """Warn of each selector for a call in untraced code that has matched none. Only calibration shows those calls."""
     for part in filter(is_prepared, model.modules()):
-        rules = record_of(part).rules
+        rules = preparation_of(part).rules
         for selector in (each for each in rules.config.layers if "@" in each):
             names = [op.name for op in get_plan(part).ops]
             if not any(rules.selects(selector, name) for name in names):
@@ -58,7 +59,7 @@ def check_call_selectors(model: nn.Module) -> None:
 
 def finalize(model: nn.Module) -> None:
     """Decide what the quantizers without a range do, and which quantizers train."""
-    mark_missed(model, loaded=False)
+    mark_uncalibrated(model, loaded=False)
     _freeze_bypassed(model)
     _freeze_outside_adapters(model)
 

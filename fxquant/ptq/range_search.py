@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import nn
 
-from fxquant.custom_quantizer.record import record_of
+from fxquant.custom_quantizer.preparation import preparation_of
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.graph.streams import streams_in
 from fxquant.graph.traced import regions_of
@@ -37,7 +37,7 @@ def search_ranges(
     The result is measured on examples held out from ``batches``. If it loses, ranges without smoothing are tried, and
     then the model is left as it was. Return whether it has changed.
     """
-    record_of(model)  # Raises unless the model is prepared.
+    preparation_of(model)  # Raises unless the model is prepared.
     return run_alone(partial(range_search_step, rescale=rescale), model, batches, forward, progress)
 
 
@@ -61,7 +61,7 @@ def range_search_step(model: nn.Module, context: Context, rescale: bool = True) 
             for quantizer in one_sided if rescaling else ():
                 own[quantizer].scheme = replace(quantizer.scheme, symmetry=False)
             if rescaling and can_smooth:
-                table.update(smooth(own, groups, bool(record_of(model).rules.backend.outputs)))
+                table.update(smooth(own, groups, bool(preparation_of(model).rules.backend.outputs)))
             for quantizer, influence in own.items():
                 _set_range(quantizer, influence)
             for call in survey.calls:
@@ -89,6 +89,6 @@ def _set_range(quantizer: FakeQuantize, influence: Influence) -> None:
         quantizer.set_range(best.low, best.high)
         return
     scale, zero_point = influence.scheme.fit(best.low, best.high)
-    quantizer.amplify(torch.ones_like(influence.low))
+    quantizer.add_smoothing_scale(torch.ones_like(influence.low))
     quantizer.offset = ((zero_point + quantizer.quant_min) * scale).reshape(1)
     quantizer.set_range(-quantizer.quant_max * scale, quantizer.quant_max * scale)

@@ -77,7 +77,7 @@ def smooth(influences: Influences, groups: Sequence[Stream], passes_integers: bo
     for quantizer, option in single.items():
         if accept(option, quantizer in alone and alone[quantizer].free):
             scale = option.scale.reshape(-1, *[1] * (influences[quantizer].trailing_axes or 0))
-            quantizer.amplify(scale, quantizer.rescaling == "output")
+            quantizer.add_smoothing_scale(scale, quantizer.rescaling == "output")
     return changed
 
 

@@ -91,7 +91,7 @@ def test_a_tensor_with_smoothing_for_one_reader_keeps_the_others_scale_in_the_ta
 
     x = torch.randn(16, 8)
     prepared = calibrated(TwoReaders(), batch=x)
-    next(prepared.first.sites.children()).input(0).amplify(torch.linspace(1, 3, 8))
+    next(prepared.first.sites.children()).input(0).add_smoothing_scale(torch.linspace(1, 3, 8))
     assert_deploys(fxquant.calibrate(prepared, [x], progress=False), tmp_path, x)
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.fake_quantize.adaround import SoftRounding
-from fxquant.fake_quantize.kernels import fake_quantize
+from fxquant.fake_quantize.rounding import fake_quantize
 from fxquant.nn.weights import Operands
 from fxquant.ptq.blockwise.config import ReconstructionConfig
 from fxquant.ptq.inspection.layers import LayerCall, intercepting_activations, intercepting_layers

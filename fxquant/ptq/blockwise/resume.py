@@ -12,8 +12,8 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from fxquant.custom_quantizer.record import record_of
-from fxquant.custom_quantizer.sites import Sites
+from fxquant.custom_quantizer.call_sites import Sites
+from fxquant.custom_quantizer.preparation import preparation_of
 from fxquant.errors import CheckpointError
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.graph.watch import random_state_kept
@@ -108,7 +108,7 @@ def _describe(model: nn.Module, config: ReconstructionConfig, modules: Sequence[
     ]
     weights = ((name, tensor) for name, tensor in model.state_dict().items() if not name.startswith(ours))
     kinds = {(type(each).__name__, repr(each.scheme)) for each in quantizers(model).values()}
-    record = record_of(model)
+    record = preparation_of(model)
     own = dataclasses.replace(config, checkpoint=None, memory_mib=0, b_range=list(config.b_range))
     settings = own, sorted(modules), record.rules.backend.name, record.rules.config.as_dict(), sorted(kinds)
     return {"weights or layers": checksum(weights, repr(parts)), "settings": checksum((), repr(settings))}

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from fxquant.custom_quantizer.record import record_of
+from fxquant.custom_quantizer.preparation import preparation_of
 from fxquant.ptq.pipeline.steps import Outcome
 from fxquant.utils.logger import logger
 from fxquant.utils.metrics import OutputErrors
@@ -22,7 +22,7 @@ def get_accuracy(model: nn.Module) -> dict[str, Any] | None:
     plain calibration. "steps" says of each step tried whether it was kept, "uncompared" names the outputs that could
     not be measured, and "notes" holds the other messages. Later training does not update the figures.
     """
-    accuracy = record_of(model).accuracy
+    accuracy = preparation_of(model).accuracy
     return None if accuracy is None else copy.deepcopy(dict(accuracy))
 
 
@@ -41,7 +41,7 @@ def record_accuracy(outcome: Outcome, plain: OutputErrors, progress: bool) -> No
         "uncompared": dict(outcome.errors.uncompared),
         "notes": [*outcome.notes, *outcome.warnings],
     }
-    replace(record_of(outcome.model), accuracy=accuracy).attach_to(outcome.model)
+    replace(preparation_of(outcome.model), accuracy=accuracy).attach_to(outcome.model)
     if progress:
         undone = ", ".join(name for name, kept in outcome.steps.items() if not kept)
         undone = undone and f" Undone for losing accuracy: {undone}."

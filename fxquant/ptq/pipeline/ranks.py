@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from fxquant.errors import ConfigError
-from fxquant.nn.ranges import is_distributed
+from fxquant.nn.ranges import gather, is_distributed
 from fxquant.ptq.calibration import Forward
 from fxquant.ptq.data.batch import RecordedBatch
 from fxquant.ptq.data.sample import MOST_BATCHES, Sample, count_within
@@ -42,7 +42,7 @@ class Ranks:
                 _WAIT_SECONDS,
             )
             return cls()
-        if len(set(cls(True).gather(_fingerprint(model, settings)))) == 1:
+        if len(set(gather(_fingerprint(model, settings)))) == 1:
             return cls(True)
         if sync:
             raise ConfigError(
@@ -54,10 +54,7 @@ class Ranks:
 
     def gather(self, value: _T) -> list[_T]:
         """Return the ``value`` of each rank."""
-        values = [value] * (dist.get_world_size() if self.together else 1)
-        if self.together:
-            dist.all_gather_object(values, value)
-        return values
+        return gather(value) if self.together else [value]
 
     def first(self, value: _T) -> _T:
         """Return the ``value`` of rank 0."""

@@ -75,10 +75,9 @@ class Outcome:
 
 def run_steps(start: Outcome, steps: Sequence[Step], context: Context, floor: OutputErrors) -> Outcome:
     """Run ``steps`` on the model of ``start``, in place. None may take an output below its level in ``floor``."""
-    model, errors, kept, unfitted = start.model, start.errors, dict(start.steps), start.unfitted_state
-    if not errors.by_output:
-        return start
-    for step in steps:
+    model, errors, unfitted = start.model, start.errors, None
+    kept: dict[str, bool] = {}
+    for step in steps if errors.by_output else ():
         for candidate in step(model, context):
             state, kept[candidate.name] = snapshot(model.state_dict()), False
             if candidate.fits_weights and unfitted is None:
