@@ -17,7 +17,7 @@ from fxquant.custom_quantizer.call_sites import Site
 from fxquant.custom_quantizer.planning.graphs import operation_name
 from fxquant.custom_quantizer.preparation import preparation_of
 from fxquant.fake_quantize import FakeQuantize
-from fxquant.graph.traced import regions_of
+from fxquant.graph.sync.install import regions_of
 from fxquant.kinds import Kind
 from fxquant.nn.weights import Operands
 from fxquant.ptq.data.sample import Sample

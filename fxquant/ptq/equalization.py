@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from fxquant.custom_quantizer import get_plan
 from fxquant.custom_quantizer.preparation import preparation_of
-from fxquant.graph.streams import Stream, streams_in
-from fxquant.graph.traced import regions_of
+from fxquant.graph.passes.equalization_groups import EqualizationGroup, equalization_groups
+from fxquant.graph.sync.install import regions_of
 from fxquant.ptq.pipeline.steps import Candidate, Context, Rejected
 from fxquant.utils.modules import unwrap
 
@@ -53,12 +53,12 @@ def equalization_step(model: nn.Module, context: Context) -> Iterator[Candidate]
         yield Candidate("equalization", apply)
 
 
-def _groups_between_weights(model: nn.Module) -> list[Stream]:
+def _groups_between_weights(model: nn.Module) -> list[EqualizationGroup]:
     """Return the equalization groups whose factor can enter through weights alone."""
-    return [group for group in streams_in(list(regions_of(model))) if not group.heads]
+    return [group for group in equalization_groups(list(regions_of(model))) if not group.heads]
 
 
-def _weight_ranges(group: Stream) -> tuple[Tensor, Tensor]:
+def _weight_ranges(group: EqualizationGroup) -> tuple[Tensor, Tensor]:
     """Return for each channel the largest weight that writes it, with BN folded, and the largest that reads it."""
 
     def largest(weight: Tensor, by_channel: Callable[[Tensor, Tensor], Tensor]) -> Tensor:

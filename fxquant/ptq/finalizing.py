@@ -13,21 +13,21 @@ from fxquant.custom_quantizer.call_sites import Site, Sites
 from fxquant.custom_quantizer.preparation import is_prepared, preparation_of
 from fxquant.custom_quantizer.uncalibrated import mark_uncalibrated
 from fxquant.errors import suggest
-from fxquant.graph.bytecode import reachable_instructions
-from fxquant.graph.traced import TracedForward
-from fxquant.graph.untraced import PythonForward
-from fxquant.graph.watch import random_state_kept
+from fxquant.graph.sync.mixins import TracedForward
+from fxquant.graph.untraced.mixins import PythonForward
+from fxquant.graph.user_code import names_used
 from fxquant.nn import QuantizedLayer
 from fxquant.nn.ranges import quantizers, synchronize
 from fxquant.nn.switches import Switch
 from fxquant.utils.logger import logger
-from fxquant.utils.modules import copy_model
+from fxquant.utils.modules import copy_model, user_class
+from fxquant.utils.random_state import random_state_kept
 
 
 def find_training_sites(model: nn.Module, run: Callable[[nn.Module], object]) -> None:
     """Make the quantizers of untraced calls that only training reaches, by running a copy once in train mode."""
-    classes = {each.float_class for each in model.modules() if isinstance(each, PythonForward)}
-    if not any(each.argval == "training" for cls in classes for each in reachable_instructions(cls, "forward")):  # type: ignore[arg-type]
+    classes = {user_class(each) for each in model.modules() if isinstance(each, PythonForward)}
+    if not any("training" in names_used(cls, "forward") for cls in classes):
         return
     copy = copy_model(model, share_parameters=True).train()
     Switch().apply(copy)

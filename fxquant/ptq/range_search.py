@@ -9,8 +9,8 @@ from torch import nn
 
 from fxquant.custom_quantizer.preparation import preparation_of
 from fxquant.fake_quantize import FakeQuantize
-from fxquant.graph.streams import streams_in
-from fxquant.graph.traced import regions_of
+from fxquant.graph.passes.equalization_groups import equalization_groups
+from fxquant.graph.sync.install import regions_of
 from fxquant.ptq.calibration import Forward
 from fxquant.ptq.data.sample import Sample
 from fxquant.ptq.estimates.influence import Influence, fill_histograms, measure_ranges
@@ -45,7 +45,7 @@ def range_search_step(model: nn.Module, context: Context, rescale: bool = True) 
     """Propose the ranges with the least estimated output error: first with smoothing and offsets, then without."""
     if (sample := context.fitting) is None:
         return
-    groups, survey = list(streams_in(list(regions_of(model)))), Survey(model, sample.batches[0])
+    groups, survey = list(equalization_groups(list(regions_of(model)))), Survey(model, sample.batches[0])
     table = TableRanges(model, groups, survey)
     with table.measuring():
         influences = measure_ranges(model, sample, survey, groups, context.progress)

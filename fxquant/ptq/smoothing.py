@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fxquant.fake_quantize import FakeQuantize
-from fxquant.graph.streams import Stream
+from fxquant.graph.passes.equalization_groups import EqualizationGroup
 from fxquant.observer import RangeObserver
 from fxquant.ptq.estimates.influence import Influences
 from fxquant.ptq.estimates.range_error import best_range, channel_clips
@@ -35,7 +35,9 @@ class _Option:
     errors: dict[FakeQuantize, float]
 
 
-def smooth(influences: Influences, groups: Sequence[Stream], passes_integers: bool) -> dict[RangeObserver, Tensor]:
+def smooth(
+    influences: Influences, groups: Sequence[EqualizationGroup], passes_integers: bool
+) -> dict[RangeObserver, Tensor]:
     """Apply the smoothing scales that pay, to the model and to ``influences``.
 
     Return the range observers whose tensors have changed, each with the factor for its channels.

@@ -11,8 +11,8 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor, nn
 
-from fxquant.graph.streams import Stream
-from fxquant.graph.traced import regions_of
+from fxquant.graph.passes.equalization_groups import EqualizationGroup
+from fxquant.graph.sync.install import regions_of
 from fxquant.kinds import Kind
 from fxquant.nn.interception import intercept
 from fxquant.observer import RangeObserver
@@ -25,7 +25,7 @@ _EXPONENT, _LARGEST_SCALE, _HEADROOM = 0.9, 64, 1.1
 class TableRanges:
     """Measures the peaks of the tensors that are stored, and of those that smoothing one of ``groups`` would change."""
 
-    def __init__(self, model: nn.Module, groups: Sequence[Stream], survey: Survey) -> None:
+    def __init__(self, model: nn.Module, groups: Sequence[EqualizationGroup], survey: Survey) -> None:
         self._model, self._survey = model, survey
         self._grouped = {observer for group in groups for observer in group.observers}
         self._stored = {

@@ -17,7 +17,7 @@ from tests.helpers import Residual, calibrated, export, lively, snr
 from tests.ptq.models import Transformer, smooth
 
 HOSTILE = '<img src=x onerror="document[`title`]=1">$x_{$ & [é]'
-PROBE = """<script>addEventListener("load", () => {
+CHECK = """<script>addEventListener("load", () => {
   const column = n => [...document.querySelectorAll("tbody tr")].map(row => row.cells[n].textContent);
   const names = column(1);
   document.querySelectorAll("th button")[6].click();
@@ -33,11 +33,11 @@ def in_browser(path):
     browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if browser is None:
         pytest.skip("needs Chromium")
-    (probed := path.with_name("probed.html")).write_text(path.read_text("utf-8") + PROBE, "utf-8")
+    (checked := path.with_name("checked.html")).write_text(path.read_text("utf-8") + CHECK, "utf-8")
     flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
     flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={path.parent / 'profile'}"]
     flags += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    page = subprocess.run([browser, *flags, "--dump-dom", probed.as_uri()], capture_output=True, timeout=120).stdout
+    page = subprocess.run([browser, *flags, "--dump-dom", checked.as_uri()], capture_output=True, timeout=120).stdout
     return json.loads(html.unescape(re.search("FACTS(.*)END", page.decode())[1]))
 
 

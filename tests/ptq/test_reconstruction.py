@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 import fxquant
 from fxquant.advanced_ptq import ptq_reconstruction
 from fxquant.errors import CheckpointError, ConfigError
-from fxquant.graph.traced import regions_of
+from fxquant.graph.sync.install import regions_of
 from fxquant.ptq.blockwise.blocks import find_blocks, forward_by_blocks
 from tests.helpers import Residual, UNet, assert_deploys, calibrated, cbr, flat, images, lively, snr
 from tests.ptq.models import Functional, Mobile, Transformer, smooth

@@ -16,8 +16,8 @@ from torch import fx, nn
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.graph.program import Program, lowered
 from fxquant.graph.region import Region
-from fxquant.graph.traced import regions_of
-from fxquant.graph.untraced import paused
+from fxquant.graph.sync.install import regions_of
+from fxquant.graph.untraced.products import paused
 from fxquant.kinds import Kind
 from fxquant.nn import QuantizedWeights
 from fxquant.nn.interception import overriding

@@ -16,7 +16,6 @@ from fxquant.custom_quantizer.call_sites import Sites
 from fxquant.custom_quantizer.preparation import preparation_of
 from fxquant.errors import CheckpointError
 from fxquant.fake_quantize import FakeQuantize
-from fxquant.graph.watch import random_state_kept
 from fxquant.nn.ranges import quantizers
 from fxquant.observer import Observer
 from fxquant.ptq.blockwise.config import ReconstructionConfig
@@ -24,6 +23,7 @@ from fxquant.ptq.calibration import Forward, as_batches
 from fxquant.utils.checksums import checksum
 from fxquant.utils.files import staged
 from fxquant.utils.modules import plain_attributes
+from fxquant.utils.random_state import random_state_kept
 from fxquant.utils.snapshots import snapshot
 from fxquant.utils.trees import leaves_in
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.fake_quantize import FakeQuantize
-from fxquant.graph.streams import Stream
+from fxquant.graph.passes.equalization_groups import EqualizationGroup
 from fxquant.ptq.data.sample import Sample
 from fxquant.ptq.estimates.projection import Projection
 from fxquant.ptq.inspection.layers import LayerCall, intercepting_activations
@@ -134,7 +134,7 @@ Influences = dict[FakeQuantize, Influence]
 
 
 def measure_ranges(
-    model: nn.Module, sample: Sample, survey: Survey, groups: Sequence[Stream], progress: bool
+    model: nn.Module, sample: Sample, survey: Survey, groups: Sequence[EqualizationGroup], progress: bool
 ) -> Influences:
     """Return an influence with an empty histogram for each activation that the sample reaches in the float model."""
     found: Influences = {}

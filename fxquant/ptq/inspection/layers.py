@@ -32,7 +32,7 @@ class LayerCall:
     parameter: Tensor
     bias: Tensor | None
     source: FakeQuantize | None  # The quantizer of the input.
-    folded: tuple[Constant, ...] | None  # The constant scale and shift, if those or a BN are folded in.
+    folded: tuple[Constant, Constant] | None  # The constant scale and shift, if those or a BN are folded in.
     operands: Callable[[], Operands]  # Returns the runtime's weight and bias, rounded.
     mask: Tensor | None = None
 
@@ -154,7 +154,7 @@ def intercepting_layers(model: nn.Module, handle: Callable[[LayerCall], Operands
         def compute() -> Operands:
             return own(parameter if mask is None else parameter * mask, *args[1:], **kwargs)
 
-        folded = tuple(constants) if folds else None
+        folded = (constants[0], constants[1]) if folds else None
         return handle(LayerCall(name, layer, parameter, bias, source, folded, compute, mask))
 
     return intercept(model, operands=operands)
