@@ -70,7 +70,7 @@ class LayerSettings:
 
 
 class Rules:
-    """A config, bound to one model and one backend. It holds names only, so that it outlives both.
+    """A config, bound to one model and one backend. It holds only names, so copies of the model can share it.
 
     A selector that matches a module covers all that the module holds and calls. Any other selector in ``layers``
     names functional operations, and covers nothing else.
@@ -82,11 +82,12 @@ class Rules:
         self.backend, self.config = backend, replace(config, passes=())
         self._resolved: dict[tuple[tuple[str, ...], bool], LayerSettings] = {}
         self._bind(_types_in(model, ""))
-        for selector in (*config.layers, *self.listed("exclude_module_name"), *self.listed("exclude_module_type")):
+        self._excluded_modules = [*self.listed("exclude_module_name"), *self.listed("exclude_module_type")]
+        for selector in (*config.layers, *self._excluded_modules):
             if selector not in self._operation_selectors and not self._selects_a_module(selector):
                 raise self._no_match(selector)
         for selectors in ((), *((selector,) for selector in config.layers)):
-            self._resolve(selectors, False)
+            self._resolve(selectors, edge=False)  # Bad settings are refused even if no layer has them.
 
     def _bind(self, types: dict[str, set[str]]) -> None:
         self._types = types
@@ -152,14 +153,13 @@ class Rules:
             return "excluded by exclude_node_name"
         if function in self.listed("exclude_function_type"):
             return "excluded by exclude_function_type"
-        verdict = None
-        for selector in (*self.listed("exclude_module_name"), *self.listed("exclude_module_type")):
-            verdict = f"excluded by {selector!r}" if self._covers(selector, name, owner) else verdict
-        for selector, override in self.config.layers.items():
-            if "exclude" in override and self._covers(selector, name, owner):
-                reason = override["exclude"]
-                verdict = reason if isinstance(reason, str) else f"excluded by {selector!r}" if reason else None
-        return verdict
+        entries: list[tuple[str, object]] = [(each, True) for each in self._excluded_modules]
+        entries += [(each, entry["exclude"]) for each, entry in self.config.layers.items() if "exclude" in entry]
+        for selector, exclude in reversed(entries):  # The last one that applies decides.
+            if self._covers(selector, name, owner):
+                reason = exclude if isinstance(exclude, str) else f"excluded by {selector!r}"
+                return reason if exclude else None
+        return None
 
     def settings(self, name: str, edge: bool = False, *, owner: str | None = None) -> LayerSettings:
         """Return the settings for a module or functional operation, with ``owner`` as for ``exclusion``.

@@ -44,11 +44,13 @@ class Claims:
         return found
 
     def _only_calibrated(self, sites: Sequence[Site], place: Place) -> Site | None:
+        """Return the site that rule 4 gives, if any."""
         free = (site for site in sites if site.calibrated and site not in self.taken)
         possible = [site for site in free if not places.are_different_calls(site.place, place)]
         return possible[0] if not self.observing and len(possible) == 1 else None
 
     def _related(self, sites: Sequence[Site], call: Call) -> Site | None:
+        """Return the site that rules 2 and 3 give, if any, or raise if it cannot be told which is meant."""
         place = call.place
         possible = [site for site in sites if not places.are_different_calls(site.place, place)]
         edited = [site for site in possible if _is_edited(site, call)]

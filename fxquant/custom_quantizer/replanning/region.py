@@ -80,6 +80,7 @@ class Replanner:
                 self._plan(live, explorer, region, closed)
 
     def _plan(self, live: LiveRegion, explorer: Explorer, region: Region, closed: set[str]) -> None:
+        """Plan the newly traced ``region``. The modules at the ``closed`` paths keep the plans that they have."""
         found, root = explorer.found, live.root
         switch, had_ranges = switch_of(root), any(each.calibrated for each in quantizers(root).values())
         _take_over(live)

@@ -46,7 +46,7 @@ class Preparer:
         return self
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Preparer, (self.function,)
+        return Preparer, (self.function,)  # Passes and tracers are often local functions, which do not pickle.
 
 
 def inserted_children(module: nn.Module) -> list[str]:
