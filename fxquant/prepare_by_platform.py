@@ -21,14 +21,12 @@ from fxquant.custom_quantizer.rules import LayerSettings, Rules, function_name
 from fxquant.errors import ConfigError
 from fxquant.graph.ops import module_op
 from fxquant.graph.options import CustomedTracer, capture_as_configured
-from fxquant.graph.traced import go_live
+from fxquant.graph.sync.install import install_regions
 from fxquant.nn.batch_norm import freeze
 from fxquant.nn.switches import Switch
 from fxquant.training.batch_norm import batch_norms, convert_merge_bn
 from fxquant.utils.batches import run_batch
 from fxquant.utils.modules import copy_model, evaluating, has_hooks, hooks_set_aside, unwrap
-
-import fxquant.accel.chains  # noqa: F401 # isort: skip (It registers the lowering of graphs, and needs nn loaded.)
 
 __all__ = [
     "BackendType",
@@ -109,7 +107,7 @@ def _prepare_in_place(
     for norm in batch_norms(model) if freeze_bn else ():
         freeze(norm)
     plan = quantize_capture(found, rules, placement := Placement())
-    go_live(found.regions, found.exposed, functools.partial(Replanner.of, found, rules, placement))
+    install_regions(found.regions, found.exposed, functools.partial(Replanner.of, found, rules, placement))
     custom_code = ("extra_passes",) * bool(config.passes) + ("custom_tracer",) * (custom_tracer is not None)
     Preparation(rules, plan, freeze_bn, custom_code).attach_to(model)
     if config.batch_norm == "merged":

@@ -44,7 +44,7 @@ from fxquant.custom_quantizer.migration.renamed_quantizers import Role, follow_r
 from fxquant.custom_quantizer.preparation import preparation_of
 from fxquant.custom_quantizer.replanning.current_plan import added_layers
 from fxquant.errors import CheckpointError, ConfigError
-from fxquant.graph.traced import live_regions
+from fxquant.graph.sync.install import live_regions
 from fxquant.prepare_by_platform import prepare_as_before
 from fxquant.scheme import QuantizeScheme
 from fxquant.utils.checksums import checksum
@@ -125,7 +125,7 @@ def _added_modules(model: nn.Module) -> list[str]:
 
 
 def _unhooked_modules(model: nn.Module) -> list[str]:
-    found = {module for _, live in live_regions(model) for module in live.watchable}
+    found = {module for _, live in live_regions(model) for module in live.inlined}
     return [name for name, module in model.named_modules() if module in found]
 
 

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 
 from torch import nn
 
-from fxquant.graph.guards import LITERALS
 from fxquant.graph.ops import module_op
-from fxquant.graph.traced import live_regions
+from fxquant.graph.region import LITERALS
+from fxquant.graph.sync.install import live_regions
 from fxquant.kinds import RECTIFIERS, Kind
 from fxquant.utils.logger import logger
 from fxquant.utils.modules import join, own_modules, plain_attributes, user_class

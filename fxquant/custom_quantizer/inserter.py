@@ -9,8 +9,8 @@ from fxquant.custom_quantizer.backends import Backend
 from fxquant.custom_quantizer.plan import RANGE_SUFFIX, LocalPlan, OpPlan, TensorPlan
 from fxquant.custom_quantizer.quantizer_cache import QuantizerCache
 from fxquant.fake_quantize import FakeQuantize
-from fxquant.graph.aliasing import snapshot
 from fxquant.graph.origin import note_operands
+from fxquant.graph.passes.in_place import snapshot
 from fxquant.graph.region import Region
 from fxquant.kinds import Kind
 from fxquant.nn import QuantizedLayer

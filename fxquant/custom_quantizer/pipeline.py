@@ -17,14 +17,15 @@ from fxquant.custom_quantizer.planning.view import RegionView
 from fxquant.custom_quantizer.quantizer_cache import QuantizerCache
 from fxquant.custom_quantizer.rules import Rules
 from fxquant.custom_quantizer.uncalibrated import after_loading
-from fxquant.graph.aliasing import resolve_in_place
-from fxquant.graph.capture import Capture, intercept, wrap_opaque_functions
-from fxquant.graph.constants import constant_values
-from fxquant.graph.fuse import fuse
-from fxquant.graph.patches import patches_as_products
+from fxquant.graph.passes.constants import constant_values
+from fxquant.graph.passes.fuse import fuse
+from fxquant.graph.passes.in_place import resolve_in_place
+from fxquant.graph.passes.patch_embeddings import patches_as_products
+from fxquant.graph.passes.simplify import remove_unused_reads
 from fxquant.graph.region import Region
-from fxquant.graph.simplify import remove_unused_reads
-from fxquant.graph.untraced import FloatLayer
+from fxquant.graph.tracing.capture import Capture
+from fxquant.graph.untraced.mixins import FloatLayer, route_to_sites
+from fxquant.graph.untraced.wrapped_functions import wrap_opaque_functions
 from fxquant.kinds import ARITHMETIC, PRODUCTS, Kind
 from fxquant.nn.layer import QuantizedLayer
 from fxquant.utils.modules import device_of, extend, join
@@ -65,7 +66,7 @@ def quantize_capture(found: Capture, rules: Rules, placement: Placement) -> Plan
         tensors += [replace(tensor, name=join(region.path, tensor.name)) for tensor in plan.tensors]
     ops += _finish_layers(found, rules, edges, ops)
     for module in found.python:
-        intercept(module, FunctionSites(found.paths[module], rules).to(device))
+        route_to_sites(module, FunctionSites(found.paths[module], rules).to(device))
     notes = {path: _fusion_note(module, unfolded.get(module)) for module, path in found.paths.items()}
     ops = [replace(op, note=notes.get(op.name, "")) for op in ops]
     return Plan(rules.backend.name, tuple(ops), tuple(tensors), tuple(untraced))

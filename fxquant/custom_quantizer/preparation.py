@@ -12,7 +12,7 @@ from fxquant.custom_quantizer.call_sites import Sites
 from fxquant.custom_quantizer.plan import Plan
 from fxquant.custom_quantizer.rules import Rules
 from fxquant.errors import ConfigError
-from fxquant.graph.traced import live_regions
+from fxquant.graph.sync.install import live_regions
 from fxquant.nn.parts import standalone
 from fxquant.utils.modules import unwrap
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Hashable
 
 from torch import fx, nn
 
-from fxquant.graph.capture import attach
+from fxquant.graph.attach import attach
 from fxquant.graph.origin import origin_of
 from fxquant.graph.region import Region
 from fxquant.nn import QuantizedLayer

@@ -15,7 +15,7 @@ from fxquant.custom_quantizer.planning import products
 from fxquant.custom_quantizer.planning.products import Product
 from fxquant.custom_quantizer.rules import Rules
 from fxquant.graph.ops import Op
-from fxquant.graph.untraced import Call, Source, paused, running_call
+from fxquant.graph.untraced.products import Call, Source, paused, running_call
 from fxquant.kinds import LAYERS, Kind
 from fxquant.nn import QuantizedLayer
 from fxquant.utils.modules import join

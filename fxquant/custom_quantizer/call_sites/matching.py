@@ -18,9 +18,9 @@ from collections.abc import Sequence
 from fxquant.custom_quantizer.call_sites.site import Site
 from fxquant.custom_quantizer.migration import format1_sites
 from fxquant.errors import CalibrationError, CheckpointError, FxquantError
-from fxquant.graph import places
-from fxquant.graph.places import Place
-from fxquant.graph.untraced import Call
+from fxquant.graph.untraced import places
+from fxquant.graph.untraced.places import Place
+from fxquant.graph.untraced.products import Call
 
 
 class Claims:

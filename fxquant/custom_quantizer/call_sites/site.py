@@ -15,7 +15,7 @@ from fxquant.custom_quantizer.factory import build_activation_quantizer, build_a
 from fxquant.custom_quantizer.plan import RANGE_SUFFIX, LocalPlan
 from fxquant.custom_quantizer.planning.products import OUTPUT_NAME, input_name
 from fxquant.fake_quantize import FakeQuantize
-from fxquant.graph import places
+from fxquant.graph.untraced import places
 from fxquant.kinds import Kind
 from fxquant.nn.ranges import quantizers
 from fxquant.observer import RangeObserver

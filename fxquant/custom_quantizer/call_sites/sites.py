@@ -17,9 +17,9 @@ from fxquant.custom_quantizer.plan import LocalPlan
 from fxquant.custom_quantizer.rules import Rules
 from fxquant.custom_quantizer.uncalibrated import MakesQuantizers, mark_uncalibrated
 from fxquant.errors import CheckpointError, ExportError
-from fxquant.graph import places
-from fxquant.graph.places import Place
-from fxquant.graph.untraced import Call
+from fxquant.graph.untraced import places
+from fxquant.graph.untraced.places import Place
+from fxquant.graph.untraced.products import Call
 from fxquant.nn.ranges import quantizers
 from fxquant.nn.switches import Switch
 from fxquant.utils.modules import join

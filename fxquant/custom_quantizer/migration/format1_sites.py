@@ -4,19 +4,15 @@ Such a name, like "forward3_helper0", lists the functions on the way to the call
 its bytecode. It becomes a place whose code is unknown, so the call is found as it is after an edit to the source.
 """
 
-import bisect
-import functools
 import re
 from collections import Counter
-from types import CodeType
 
 from torch import Tensor
 
-from fxquant.graph.bytecode import instructions, is_user_file
-from fxquant.graph.places import DEPTH, Place, Step, digest, function_digest, to_tensor
-from fxquant.graph.untraced import Call, is_checkpoint, running_frames
-
-_CALLS = frozenset({"CALL", "CALL_KW", "CALL_METHOD", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_FUNCTION_EX"})
+from fxquant.graph.cpython import call_number
+from fxquant.graph.untraced.places import DEPTH, Place, Step, digest, function_digest, to_tensor
+from fxquant.graph.untraced.products import Call, is_checkpoint, running_frames
+from fxquant.graph.user_code import is_user_file
 
 
 def rename_sites(state: dict[str, Tensor], prefix: str) -> None:
@@ -58,18 +54,8 @@ def name_match(place: Place, call: Call, past_methods: bool = False) -> int:
         if is_checkpoint(frame):
             break
         if is_user_file(frame.f_code.co_filename):
-            number = bisect.bisect_right(_call_ends(frame.f_code), frame.f_lasti)
+            number = call_number(frame)
             steps.insert(0, f"{frame.f_code.co_name.strip('<>_')}{number}")
             if place[0].text == digest("_".join(steps)):
                 return len(steps)
     return int(not steps and place[0].text == digest("call"))
-
-
-@functools.lru_cache(maxsize=4096)
-def _call_ends(code: CodeType) -> list[int]:
-    listed, offsets = instructions(code)
-    return [
-        end
-        for each, end in zip(listed, offsets[1:], strict=False)
-        if each.opname in _CALLS or each.opname == "BINARY_MATRIX_MULTIPLY" or each.argrepr == "@"
-    ]

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.custom_quantizer.plan import Plan, Untraced
-from fxquant.graph.ambient import is_ambient, keeping_answers
-from fxquant.graph.traced import rename_norm_keys
+from fxquant.graph.sync.mixins import rename_norm_keys
+from fxquant.graph.tracing.soundness import format1_may_have_traced, tracing_as_in_format1
 from fxquant.utils.logger import logger
 from fxquant.utils.modules import copy_model, device_of
 
@@ -22,7 +22,7 @@ _MARK, _HOOK = "traced_as_in_format1", "_format1_tracing"
 
 def expect_traced_states(model: nn.Module, plan: Plan, prepare_again: Callable[[nn.Module], None]) -> None:
     """Let ``model`` load such states, if its plan has a forward of that kind."""
-    forwards = tuple(each for each in plan.untraced if is_ambient(each.reason))
+    forwards = tuple(each for each in plan.untraced if format1_may_have_traced(each.reason))
     if forwards and _HOOK not in vars(model):
         hook = vars(model)[_HOOK] = _Hook(forwards, prepare_again)
         model.register_load_state_dict_pre_hook(hook)
@@ -61,7 +61,7 @@ class _Hook:
         return _lacking_modules(trial, keys) < lacking
 
     def _trace(self, model: nn.Module) -> None:
-        with keeping_answers():
+        with tracing_as_in_format1():
             self.prepare_again(model)
 
 

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxquant.fake_quantize import FakeQuantize
-from fxquant.graph import places
-from fxquant.graph.traced import live_regions
+from fxquant.graph.sync.install import live_regions
+from fxquant.graph.untraced import places
 from fxquant.nn import QuantizedLayer
 from fxquant.observer import RangeObserver
 from fxquant.observer.base import FORMAT_1_BUFFERS

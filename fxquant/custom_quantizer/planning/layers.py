@@ -10,8 +10,8 @@ from fxquant.custom_quantizer.planning.graphs import called_function, operation_
 from fxquant.custom_quantizer.planning.products import Product, float_reason, is_layer, plan_product
 from fxquant.custom_quantizer.rules import Rules
 from fxquant.errors import ConfigError, suggest
-from fxquant.graph.capture import Capture
 from fxquant.graph.ops import module_op
+from fxquant.graph.tracing.capture import Capture
 from fxquant.kinds import LAYERS, Kind
 from fxquant.nn.layer import QuantizedLayer
 

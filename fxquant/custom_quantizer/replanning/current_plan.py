@@ -9,8 +9,8 @@ from fxquant.custom_quantizer.plan import OpPlan, Plan
 from fxquant.custom_quantizer.preparation import preparation_of
 from fxquant.custom_quantizer.replanning.region import Replanner
 from fxquant.graph.ops import module_op
-from fxquant.graph.traced import live_regions
-from fxquant.graph.untraced import is_added_layer
+from fxquant.graph.sync.install import live_regions
+from fxquant.graph.untraced.mixins import is_added_layer
 from fxquant.kinds import LAYERS
 from fxquant.nn import QuantizedLayer
 from fxquant.utils.modules import unwrap

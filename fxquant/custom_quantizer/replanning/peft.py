@@ -18,8 +18,8 @@ from fxquant.custom_quantizer.replanning.region import switch_of
 from fxquant.custom_quantizer.replanning.whole_model import Preparer, inserted_children
 from fxquant.custom_quantizer.rules import Rules, is_under
 from fxquant.custom_quantizer.uncalibrated import mark_uncalibrated
-from fxquant.graph.factors import drop_broken_factors
-from fxquant.graph.traced import regions_of
+from fxquant.graph.sync.channel_factors import drop_broken_factors
+from fxquant.graph.sync.install import regions_of
 from fxquant.nn import QuantizedLayer
 from fxquant.utils.modules import join, user_class
 

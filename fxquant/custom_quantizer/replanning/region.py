@@ -19,17 +19,17 @@ from fxquant.custom_quantizer.quantizer_cache import QuantizerCache
 from fxquant.custom_quantizer.rules import Rules, is_under
 from fxquant.custom_quantizer.uncalibrated import mark_uncalibrated
 from fxquant.fake_quantize import FakeQuantize
-from fxquant.graph.capture import Capture, Explorer
-from fxquant.graph.factors import drop_broken_factors
-from fxquant.graph.live import LiveRegion
-from fxquant.graph.norms import canonicalize_norms
 from fxquant.graph.ops import module_op
 from fxquant.graph.options import listed_leaves
+from fxquant.graph.passes.simplify import simplify
 from fxquant.graph.region import Region
-from fxquant.graph.simplify import simplify
-from fxquant.graph.sources import replace_graph_modules
-from fxquant.graph.traced import go_live, install
-from fxquant.graph.tracer import CONSTANT
+from fxquant.graph.sync.channel_factors import drop_broken_factors
+from fxquant.graph.sync.install import install, install_regions
+from fxquant.graph.sync.live_region import LiveRegion
+from fxquant.graph.tracing.capture import Capture, Explorer
+from fxquant.graph.tracing.foreign_norms import canonicalize_norms
+from fxquant.graph.tracing.graph_modules import replace_graph_modules
+from fxquant.graph.tracing.tracer import CONSTANT
 from fxquant.nn import QuantizedLayer
 from fxquant.nn.ranges import quantizers
 from fxquant.nn.switches import Switch, SwitchKeeper
@@ -66,7 +66,7 @@ class Replanner:
             replace_graph_modules(root)
             canonicalize_norms(root)
         # Hooks that came after preparing must not move quantizers, since they may be gone again before the export.
-        with hooks_set_aside(live.watchable):
+        with hooks_set_aside(live.inlined):
             present = own_modules(root, live.opaque).items()
             closed = {join(live.path, path) for path, each in present if each in live.opaque and not module_op(each)}
             paths = {each: join(live.path, path) for path, each in present}
@@ -75,7 +75,7 @@ class Replanner:
             region, reads = explorer.trace(root, live.concrete_args)
             if region is None or any(_hides_layers(each, found, known) for each in found.paths):
                 live.changed = True
-                live.watch(reads.joined(live.guards.reads))
+                live.reset_guards(reads.joined(live.guards.reads))
             else:
                 self._plan(live, explorer, region, closed)
 
@@ -105,7 +105,7 @@ class Replanner:
         read = {node.target for node in region.graph.nodes if node.op == "get_attr"}
         for name in [name for name in root._buffers if name.startswith(CONSTANT) and name not in read]:
             delattr(root, name)
-        go_live(found.regions[1:], found.exposed, functools.partial(Replanner.of, found, self.rules, placement))
+        install_regions(found.regions[1:], found.exposed, functools.partial(Replanner.of, found, self.rules, placement))
         install(live, region, found.exposed)
         self.untouched = frozenset(closed if self.revision is None else self.untouched & closed)
         self.revision = plan if self.revision is None else _revised(self.revision, live.path, closed, plan)

@@ -10,9 +10,9 @@ from fxquant.custom_quantizer.backends import Backend
 from fxquant.custom_quantizer.preparation import Preparation, preparation_of
 from fxquant.custom_quantizer.uncalibrated import after_loading
 from fxquant.errors import ConfigError
-from fxquant.graph.sources import GRAPH_STATE
-from fxquant.graph.traced import TracedModule
-from fxquant.graph.tracer import CONSTANT
+from fxquant.graph.sync.mixins import TracedModule
+from fxquant.graph.tracing.graph_modules import GRAPH_STATE
+from fxquant.graph.tracing.tracer import CONSTANT
 from fxquant.nn import QuantizedLayer
 from fxquant.utils.modules import is_inserted, retract
 
