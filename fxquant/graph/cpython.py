@@ -1,4 +1,4 @@
-"""All that capture takes from the internals of CPython and of torch's Python code. No other file may do so.
+"""All that capture takes from the internals of CPython and of torch's Python code.
 
 Each section says why torch's public mechanisms cannot do its job. Whatever could give a wrong result is tried on
 samples before its first use, so that a version of Python or torch that works differently is noticed.
@@ -126,8 +126,13 @@ def stack() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def call_position(code: CodeType, offset: int) -> int:
-    """Return a number that identifies the call at ``offset``, and grows in the order of the code's calls."""
+def call_position(frame: FrameType) -> int:
+    """Return a number that identifies the call that a frame is making, and grows in the order of its calls."""
+    return _call_position(frame.f_code, frame.f_lasti)
+
+
+@functools.lru_cache(maxsize=16384)
+def _call_position(code: CodeType, offset: int) -> int:
     # While a call runs, its frame may point to any of the instructions that make it. All have one span of source.
     spans = list(code.co_positions()) if hasattr(code, "co_positions") else []
     position = offset // 2

@@ -17,7 +17,7 @@ from fxquant.graph.ops import module_op
 from fxquant.graph.origin import Origin
 from fxquant.graph.region import Region
 from fxquant.graph.tracing.capture import Capture
-from fxquant.kinds import ARITHMETIC, LAYERS, Kind
+from fxquant.kinds import ARITHMETIC, LAYERS, RECTIFIERS, Kind
 from fxquant.nn.batch_norm import has_statistics
 from fxquant.nn.layer import QuantizedLayer
 from fxquant.nn.layer_kinds import layer_kind
@@ -161,7 +161,7 @@ def _copy_before(constant: fx.Node, node: fx.Node) -> fx.Node:
 
 def _take_activation(calls: list[_Call]) -> str | None:
     """Fuse the ReLU or ReLU6 that follows all calls of a layer, and return its name."""
-    nodes = [call.follower(Kind.RELU, Kind.RELU6) for call in calls]
+    nodes = [call.follower(*RECTIFIERS) for call in calls]
     kinds = {call.region.kind(node) if node else None for call, node in zip(calls, nodes, strict=True)}
     kind = kinds.pop()
     if kinds or kind is None:

@@ -17,11 +17,12 @@ from torch import Tensor, nn
 
 from fxquant.graph.region import LITERALS, Reads
 from fxquant.graph.user_code import CHILD_LISTINGS
+from fxquant.nn.layer_kinds import LAYER_CLASSES
 from fxquant.utils.modules import is_inserted, user_class
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _MISSING, _FUNCTION = "<missing>", "<function>"
-# The attributes of torch's modules on which a plan depends. All others are only read when the module runs.
+# A plan depends on these attributes, and on the ``__constants__`` of layers. Others are read only when a module runs.
 _PLANNED_OPTIONS = (
     *("in_features", "out_features", "in_channels", "out_channels", "num_features", "groups"),
     *("kernel_size", "stride", "padding", "padding_mode", "dilation"),
@@ -107,7 +108,9 @@ def _own_children(parent: nn.Module) -> dict[str, nn.Module | None]:
 
 def _options(module: nn.Module) -> dict[str, object]:
     state = vars(module)
-    return {name: copy.copy(state[name]) for name in _PLANNED_OPTIONS if isinstance(state.get(name), _OPTION_TYPES)}
+    declared = getattr(module, "__constants__", ()) if isinstance(module, LAYER_CLASSES) else ()
+    names = (*_PLANNED_OPTIONS, *(name for name in declared if name != "output_padding"))  # No plan depends on that.
+    return {name: copy.copy(state[name]) for name in names if isinstance(state.get(name), _OPTION_TYPES)}
 
 
 def _shape(module: nn.Module, name: str) -> tuple[int, ...] | None:

@@ -224,18 +224,15 @@ class LiveRegion:
         ) and not self.fixed:
             return self.inlined
         found = [each for each in self.inlined if has_hooks(each) or "forward" in each.__dict__]
-        return [
-            each
-            for each in found
-            if not (_only_computes_weight(each) or (self.fixed and self._is_called_as_written(each)))
-        ]
+        found = [each for each in found if not _only_computes_weight(each)]
+        return [each for each in found if not (self.fixed and self._is_called_as_written(each))]
 
     def _is_called_as_written(self, module: nn.Module) -> bool:
         """Return whether the graph calls a module just as the user's code does."""
         region = self.region
         calls = [node for node in region.graph.nodes if region.called(node) is module]
-        fused = (each for origin, each in origins_in(region.graph) if self.modules.get(origin.module) is module)
-        return bool(calls) and not any(node.meta.get("fused") for node in calls) and all(fused)
+        nodes = (node for origin, node in origins_in(region.graph) if self.modules.get(origin.module) is module)
+        return bool(calls) and not any(node.meta.get("fused") for node in calls) and None not in nodes
 
     def run(self, root: nn.Module, args: Args, kwargs: Kwargs) -> object:
         """Run the forward of ``root``, which is the region's module or a replica of it."""

@@ -22,7 +22,7 @@ from fxquant.graph.passes.patch_embeddings import PATCH_STEP, as_product
 from fxquant.graph.passes.simplify import remove_unused_reads, simplify
 from fxquant.graph.region import Region
 from fxquant.graph.sync.channel_factors import Factor, convert, factors_of
-from fxquant.kinds import PRODUCTS, Kind
+from fxquant.kinds import PRODUCTS, RECTIFIERS, Kind
 from fxquant.nn.layer import QuantizedLayer
 from fxquant.observer import RangeObserver
 from fxquant.utils.modules import is_inserted
@@ -196,7 +196,7 @@ class _Transplant:
             readers = self.variant.readers(steps[-1] if steps else node)
             if len(readers) != 1 or self.origins.get(readers[0]) != origin or self._runs_hooks(readers[0]):
                 return False
-            if self.changed and self.variant.kind(readers[0]) not in (Kind.BATCH_NORM, Kind.RELU, Kind.RELU6):
+            if self.changed and self.variant.kind(readers[0]) not in (Kind.BATCH_NORM, *RECTIFIERS):
                 return False  # Its constant may be another now.
             steps += readers
         if steps and steps[-1] in self.variant.volatile:
@@ -272,7 +272,7 @@ class _Transplant:
         """Return whether a node ends in the rectifier from which the plan knows its sign."""
         if node is None or node not in self.counterparts or node not in self.factors:
             return False
-        return self._is_layer(node) or self.variant.kind(node) in (Kind.RELU, Kind.RELU6)
+        return self._is_layer(node) or self.variant.kind(node) in RECTIFIERS
 
     def _converted(self, node: fx.Node, wanted: Factor | None) -> fx.Node:
         """Return a node with the values of ``node`` and the factor ``wanted``."""

@@ -47,14 +47,15 @@ def function_digest(name: str) -> int:
 
 def step_of(frame: FrameType) -> Step:
     """Return the step for the call that ``frame`` is making."""
-    return _step(frame.f_code, frame.f_lasti, frame.f_code.co_filename, frame.f_lineno)
+    return _step(frame.f_code, cpython.call_position(frame), frame.f_code.co_filename, frame.f_lineno)
 
 
 @functools.lru_cache(maxsize=16384)
-def _step(code: CodeType, offset: int, filename: str, line: int) -> Step:
+def _step(code: CodeType, position: int, filename: str, line: int) -> Step:
     text = "".join(linecache.getline(filename, line or 0).partition("#")[0].split())
-    compiled, position = cpython.compiled_form(code), cpython.call_position(code, offset)
-    return Step(function_digest(code.co_name), digest(compiled), digest(text) if text else 0, position)
+    return Step(
+        function_digest(code.co_name), digest(cpython.compiled_form(code)), digest(text) if text else 0, position
+    )
 
 
 def is_same(first: Place, second: Place) -> bool:
