@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxquant
-from fxquant.custom_quantizer.record import backend_of
+from fxquant.custom_quantizer.preparation import backend_of
 from fxquant.utils.trees import tensors_in
 
 

@@ -8,9 +8,9 @@ from torch import nn
 
 import fxquant
 from fxquant.analysis.comparison import Comparison
-from fxquant.api.deployment import Deployment
+from fxquant.analysis.deployment import Deployment
+from fxquant.analysis.summary import Summary
 from fxquant.api.quantize import with_ptq_defaults
-from fxquant.api.verdict import Verdict
 from fxquant.cli.data import Examples, open_data
 from fxquant.cli.images import InputSettings, Preprocessing
 from fxquant.cli.memory import check_batch
@@ -63,11 +63,11 @@ def quantize(options: Options) -> Result:
             exported = deploy_any_batch(quantized, example, **settings)
         fxquant.save(quantized, folder / f"{options.name}.safetensors")
         page = folder / f"{options.name}_report.html"
-        verdict = fxquant.report(model, quantized, evaluation, page, exported=exported, title=options.model)
+        summary = fxquant.report(model, quantized, evaluation, page, exported=exported, title=options.model)
         files = [str(options.out / file.name) for file in sorted(folder.iterdir())]
     commands = [f"Build the {route} route in that folder: {line}" for route, line in exported.commands.items()]
-    text = [f"{verdict.heading()} that were not used for calibration", *str(verdict).split("\n")[1:], ""]
-    data = {**verdict.figures, "calibration_examples": calibration.count, "files": files, "commands": exported.commands}
+    text = [f"{summary.heading()} that were not used for calibration", *str(summary).split("\n")[1:], ""]
+    data = {**summary.figures, "calibration_examples": calibration.count, "files": files, "commands": exported.commands}
     data["accuracy"] = fxquant.get_accuracy(quantized)
     return Result("\n".join([*text, *(f"Wrote {file}" for file in files), *commands]), data)
 
@@ -117,4 +117,4 @@ def bench(options: Options) -> Result:
     kernels = [layer for layer in deployed.runner.layers() if layer.weighted]
     figures |= {"int8_layers": sum(layer.precision == "int8" for layer in kernels), "layers": len(kernels)}
     note = f"{figures['int8_layers']} of {len(kernels)} convolutions and matrix products ran in INT8."
-    return Result(str(Verdict(options.model, figures, (note,))), figures)
+    return Result(str(Summary(options.model, figures, (note,))), figures)

@@ -13,7 +13,7 @@ from torch import nn
 from fxquant.cli.images import InputSettings
 from fxquant.cli.weights import load_weights
 from fxquant.errors import ConfigError, FxquantError, suggest, unknown
-from fxquant.graph.bytecode import is_user_file
+from fxquant.graph.user_code import is_user_file
 from fxquant.utils.logger import logger
 
 

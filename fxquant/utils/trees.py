@@ -32,8 +32,7 @@ def _open(value: object, objects: bool) -> _Container | None:
     if isinstance(value, Tensor | type):
         return None
     if not pytree.tree_is_leaf(value):
-        items, spec = pytree.tree_flatten(value, is_leaf=lambda each: each is not value)
-        return _Container(_registered_keys(value, len(items)), items, spec.unflatten)
+        return _open_registered(value)
     if isinstance(value, Mapping):
         return _Container([str(key) for key in value], list(value.values()), functools.partial(_mapping_like, value))
     if dataclasses.is_dataclass(value):
@@ -70,16 +69,17 @@ def holds(value: object, kinds: type | tuple[type, ...]) -> bool:
     return False
 
 
-def _registered_keys(value: object, count: int) -> Sequence[int | str]:
-    try:
-        paths, _ = pytree.tree_flatten_with_path(value, is_leaf=lambda each: each is not value)
-    except ValueError:  # The type was registered without names for its items.
-        return range(count)
-    keys = [path[0] for path, _ in paths]
-    return [
-        key.idx if isinstance(key, pytree.SequenceKey) else str(getattr(key, "name", getattr(key, "key", key)))
-        for key in keys
-    ]
+def _open_registered(value: object) -> _Container:
+    """Open one level. ``tree_flatten`` would leave the items in a reference cycle, and so keep their memory."""
+    node = pytree.SUPPORTED_NODES[pytree._get_node_type(value)]
+    items, context = node.flatten_fn(value)
+    keys: Sequence[int | str] = range(len(items))
+    if node.flatten_with_keys_fn is not None:
+        keys = [
+            key.idx if isinstance(key, pytree.SequenceKey) else str(getattr(key, "name", getattr(key, "key", key)))
+            for key, _ in node.flatten_with_keys_fn(value)[0]
+        ]
+    return _Container(keys, items, lambda new: node.unflatten_fn(new, context))
 
 
 def _mapping_like(mapping: Mapping[object, object], items: list[object]) -> object:
