@@ -1,12 +1,12 @@
 """The fast paths. Each gives the results of the reference code up to float rounding, in less time or memory.
 
 A path is one file in ``paths/`` and one line below. No path imports another, and the other files here hold what several
-of them share. ``utils/lowering.py`` loads this package.
+of them share. One of those, the kernel compiler, can be left out like a path. ``utils/lowering.py`` loads this package.
 """
 
 import importlib
 
-from fxquant.accel import compiler, graphs  # noqa: F401 (Each attaches a lowering of its own.)
+from fxquant.accel import compiler, graphs  # noqa: F401 (Importing them registers them.)
 
 # Where two paths lower one function, the first whose condition holds is taken. Graph passes run in this order too.
 for _name in (

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Generic, ParamSpec
 
-from fxquant.utils.lowering import is_accelerated
+from fxquant.utils import lowering
 
 _P = ParamSpec("_P")
 
@@ -17,7 +17,7 @@ class FastPath(Generic[_P]):
         self.enabled = True
 
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> bool:
-        return self.enabled and is_accelerated() and self.condition(*args, **kwargs)
+        return self.enabled and lowering.acceleration and self.condition(*args, **kwargs)
 
 
 FAST_PATHS: "dict[str, FastPath[...]]" = {}

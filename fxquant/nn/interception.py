@@ -33,7 +33,7 @@ def intercept(
     operands: Handler[QuantizedWeights, Operands] | None = None,
     range_only: Handler[RangeObserver, object] | None = None,
 ) -> Iterator[None]:
-    """Let handlers stand in for these methods, in ``model`` and all its submodules:
+    """Let handlers stand in for these methods, in ``model`` and all its submodules.
 
     - ``activation``: the whole call of an activation quantizer, with the arguments ``(x, on_grid=False)``.
     - ``rounding``: only the rounding of an activation quantizer that is on, with the smoothed ``x``. Range observers

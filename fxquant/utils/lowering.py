@@ -20,19 +20,19 @@ _R = TypeVar("_R")
 _Fast = TypeVar("_Fast", bound=Callable[..., object])
 _KERNEL_MODES = ("auto", "compiled", "eager")
 
-_enabled = True
+acceleration = True  # Set it by ``set_acceleration``.
 _kernel_mode = "auto"
 
 
 def set_acceleration(enabled: bool) -> None:
     """Turn all fast paths on, as they are by default, or off. Without them every model runs as plain torch."""
-    global _enabled
-    _enabled = bool(enabled)
+    global acceleration
+    acceleration = bool(enabled)
 
 
 def is_accelerated() -> bool:
-    """Return whether fast paths may run. An export always traces the reference code."""
-    return _enabled and not torch.compiler.is_exporting()
+    """Return whether a model is to run its lowered graphs. An export always traces the planned ones."""
+    return acceleration and not torch.compiler.is_exporting()
 
 
 def set_kernel_mode(mode: str) -> None:

@@ -125,9 +125,10 @@ def test_a_fast_path_runs_and_gives_the_results_of_the_reference(name, request):
         torch.testing.assert_close(state, expected_state, rtol=1e-3, atol=1e-3)
 
 
-def test_every_file_in_paths_is_registered():
-    files = {each.stem for each in Path(paths.__file__).parent.glob("[!_]*.py")}
-    assert files == FAST_PATHS.keys() - {"compiled_kernels"}
+def test_every_path_is_a_registered_file_that_nothing_imports():
+    folder = Path(paths.__file__).parent
+    assert {each.stem for each in folder.glob("[!_]*.py")} == FAST_PATHS.keys() - {"compiled_kernels"}
+    assert not [each for each in folder.parent.rglob("*.py") if "from fxquant.accel.paths" in each.read_text("utf-8")]
 
 
 def test_the_switch_takes_effect_at_once_whenever_the_model_was_prepared():
