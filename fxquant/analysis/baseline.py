@@ -13,9 +13,8 @@ import torch
 from torch import nn
 
 from fxquant.nn.weights import Operands
-from fxquant.ptq.data.batch import RecordedBatch, is_same_result
-from fxquant.ptq.inspection.layers import LayerCall, base_of, in_float
-from fxquant.ptq.inspection.survey import Survey
+from fxquant.ptq.core.inspection import LayerCall, Survey, base_of, in_float
+from fxquant.ptq.core.replay import RecordedBatch, is_same_result
 from fxquant.utils.modules import copy_model, evaluating, unwrap
 from fxquant.utils.snapshots import snapshot
 from fxquant.utils.trees import float_tensors

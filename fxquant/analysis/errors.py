@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from fxquant.analysis.baseline import FITTED_NOTE, Baseline, is_fitted
 from fxquant.analysis.sensitivity import at_width, layer_costs
 from fxquant.ptq.calibration import Forward
-from fxquant.ptq.data.sample import Sample
-from fxquant.ptq.inspection.layers import require_quantizing, unrounded_activations
-from fxquant.ptq.inspection.products import Product, intercepting_products
+from fxquant.ptq.core.inspection import Product, intercepting_products, require_quantizing, unrounded_activations
+from fxquant.ptq.core.sample import Sample
 from fxquant.utils.autocast import outside_autocast
 from fxquant.utils.metrics import Agreement, OutputErrors, decibels
 from fxquant.utils.modules import evaluating, unwrap

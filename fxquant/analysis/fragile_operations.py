@@ -20,10 +20,9 @@ from fxquant.fake_quantize import FakeQuantize
 from fxquant.graph.sync.install import regions_of
 from fxquant.kinds import Kind
 from fxquant.nn.weights import Operands
-from fxquant.ptq.data.sample import Sample
-from fxquant.ptq.inspection.layers import LayerCall, intercepting_layers, unrounded_activations
-from fxquant.ptq.inspection.survey import Survey
-from fxquant.ptq.pipeline.validation import Validation, mean_error
+from fxquant.ptq.core.inspection import LayerCall, Survey, intercepting_layers, unrounded_activations
+from fxquant.ptq.core.sample import Sample
+from fxquant.ptq.core.steps import Context, mean_error
 
 _LITTLE_WORK = 0.02  # The share of the multiply-adds.
 _MOST_LAYERS, _TRIAL_BATCHES = 4, 2  # How many layers to try, and on how much data.
@@ -41,16 +40,17 @@ class _Suspect:
     layer: str | None = None
 
 
-def find_fragile_operations(model: nn.Module, sample: Sample, validation: Validation) -> dict[str, str]:
+def find_fragile_operations(model: nn.Module, context: Context) -> dict[str, str]:
     """Return the fewest cheap operations without whose rounding most of the error is gone, each with the reason.
 
     The model must still have its float weights.
     """
-    costs = sensitivity(model, Sample(sample.batches[:1]), progress=False)
+    batch = (context.fitting or context.sample).batches[0]
+    costs = sensitivity(model, Sample([batch]), progress=False)
     little = _LITTLE_WORK * sum(cost.work for cost in costs.values())
     cheap = {name for name, cost in costs.items() if len(costs) > 1 and (cost.work <= little or not cost.learned)}
-    suspects = _suspects(model, Survey(model, sample.batches[0]), costs, cheap)
-    error = functools.cache(functools.partial(_error_without, validation, model))
+    suspects = _suspects(model, Survey(model, batch), costs, cheap)
+    error = functools.cache(functools.partial(_error_without, context, model))
     if not suspects or error(suspects) * LEAST_IMPROVEMENT > error(()):
         return {}
     needed = _needed(suspects, error)
@@ -107,7 +107,7 @@ def _operations_around(model: nn.Module) -> tuple[dict[FakeQuantize, set[str]], 
     return readers, writers
 
 
-def _error_without(validation: Validation, model: nn.Module, suspects: tuple[_Suspect, ...]) -> float:
+def _error_without(context: Context, model: nn.Module, suspects: tuple[_Suspect, ...]) -> float:
     """Return the model's error if ``suspects`` rounded nothing."""
     layers = {each.layer for each in suspects}
 
@@ -117,7 +117,7 @@ def _error_without(validation: Validation, model: nn.Module, suspects: tuple[_Su
     with intercepting_layers(model, operands), ExitStack() as stack:
         for quantizer in {quantizer for each in suspects for quantizer in each.quantizers}:
             stack.enter_context(unrounded_activations(quantizer))
-        return mean_error(validation.measure(model, _TRIAL_BATCHES))
+        return mean_error(context.measure(model, _TRIAL_BATCHES))
 
 
 def _needed(suspects: tuple[_Suspect, ...], error: Callable[[tuple[_Suspect, ...]], float]) -> tuple[_Suspect, ...]:

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fxquant.nn.weights import Operands
-from fxquant.ptq.data.batch import RecordedBatch
-from fxquant.ptq.estimates.projection import Projection
-from fxquant.ptq.inspection.layers import LayerCall, intercepting_layers
+from fxquant.ptq.core.error_estimates import Projection
+from fxquant.ptq.core.inspection import LayerCall, intercepting_layers
+from fxquant.ptq.core.replay import RecordedBatch
 from fxquant.utils.metrics import error_weights
 from fxquant.utils.progress import with_progress
 from fxquant.utils.trees import float_tensors

@@ -9,7 +9,7 @@ mean of (g . d)^2 is the relative squared output error to first order. One backw
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -22,19 +22,20 @@ from fxquant.errors import ConfigError, unknown
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.fake_quantize.rounding import fake_quantize
 from fxquant.nn import QuantizedLayer
-from fxquant.nn.weights import Operands
+from fxquant.nn.weights import Operands, QuantizedWeights
 from fxquant.observer import MSEObserver
 from fxquant.ptq.calibration import Forward
-from fxquant.ptq.data.sample import Sample
-from fxquant.ptq.estimates.projection import Projection
-from fxquant.ptq.inspection.layers import (
+from fxquant.ptq.core.error_estimates import Projection
+from fxquant.ptq.core.inspection import (
     LayerCall,
+    Product,
+    ProductInterceptor,
     intercepting_activations,
     intercepting_layers,
     require_quantizing,
     unrounded_activations,
 )
-from fxquant.ptq.inspection.products import Product, ProductInterceptor
+from fxquant.ptq.core.sample import Sample
 from fxquant.utils.autocast import outside_autocast
 from fxquant.utils.logger import logger
 from fxquant.utils.modules import evaluating, plain_attributes, unwrap
@@ -183,3 +184,19 @@ def at_width(x: Tensor, quantizer: FakeQuantize, bit: int | None) -> Tensor:
     observer = observer_class(scheme, axis, quantizer.scale.numel()).to(x.device)
     observer(x)
     return fake_quantize(x, scheme.grid(*observer.calculate_qparams(), axis))
+
+
+def loss_increases(model: nn.Module, loss: Callable[[], Tensor], bits: Sequence[int]) -> dict[str, list[float]]:
+    """Return for each layer the rise of ``loss()``, which runs the calibrated ``model``, at each of ``bits``."""
+
+    def loss_with(name: str | None, bit: int) -> float:
+        def operands(call: LayerCall) -> Operands:
+            return operands_at(call, bit) if call.layer.owner == name else call.float_operands()
+
+        with intercepting_layers(model, operands):
+            return loss().item()
+
+    with evaluating(model), unrounded_activations(model):
+        names = dict.fromkeys(each.owner for each in model.modules() if isinstance(each, QuantizedWeights))
+        exact = loss_with(None, 0)
+        return {name: [loss_with(name, bit) - exact for bit in bits] for name in names}

@@ -13,9 +13,8 @@ from fxquant.graph.ops import function_op
 from fxquant.kinds import PRODUCTS, Kind
 from fxquant.nn.interception import intercept
 from fxquant.nn.weights import Operands
-from fxquant.ptq.data.batch import RecordedBatch
-from fxquant.ptq.inspection.layers import LayerCall, intercepting_layers
-from fxquant.ptq.inspection.survey import Survey
+from fxquant.ptq.core.inspection import LayerCall, Survey, intercepting_layers
+from fxquant.ptq.core.replay import RecordedBatch
 from fxquant.utils.modules import evaluating
 
 _COPYING = (torch.nn.functional.pad, Tensor.repeat_interleave)

@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from fxquant.analysis.bit_allocation import cheapest
-from fxquant.analysis.layer_settings import with_layers
+from fxquant.analysis.precision import cheapest, with_layers
 from fxquant.analysis.sensitivity import sensitivity
 from fxquant.custom_quantizer import Backend, BackendType, get_config
 from fxquant.errors import ConfigError
 from fxquant.prepare_by_platform import get_qconfig_by_platform, prepare_by_platform
 from fxquant.ptq.calibration import Forward, calibrate
-from fxquant.ptq.data.sample import Recorder, float_reference
+from fxquant.ptq.core.sample import Recorder, float_reference
 from fxquant.utils.autocast import outside_autocast
 
 

@@ -6,21 +6,28 @@ from dataclasses import replace
 
 from torch import nn
 
-from fxquant.analysis.float_layers import fewest_float_layers
 from fxquant.analysis.fragile_operations import LEAST_IMPROVEMENT, find_fragile_operations
-from fxquant.analysis.layer_settings import LayerSettings, with_layers
+from fxquant.analysis.precision import LayerSettings, fewest_float_layers, with_layers
 from fxquant.analysis.sensitivity import sensitivity
 from fxquant.custom_quantizer import Backend, get_config
+from fxquant.custom_quantizer.preparation import preparation_of
 from fxquant.custom_quantizer.rules import highest_precision
 from fxquant.prepare_by_platform import prepare_by_platform
 from fxquant.ptq.calibration import Forward, calibrate
-from fxquant.ptq.data.sample import Recorder, float_reference
-from fxquant.ptq.pipeline.ranks import Ranks
-from fxquant.ptq.pipeline.steps import Context, Outcome, Step, run_steps
-from fxquant.ptq.pipeline.validation import UNMEASURABLE, Validation, improves, mean_error
+from fxquant.ptq.core.ranks import Ranks
+from fxquant.ptq.core.sample import Recorder, float_reference
+from fxquant.ptq.core.steps import UNMEASURABLE, Context, Outcome, Step, improves, mean_error, run_steps
+from fxquant.utils.logger import logger
+from fxquant.utils.metrics import OutputErrors
 from fxquant.utils.modules import copy_model, evaluating
 
 _GOOD_DB = 30  # A model that reaches this needs no operation in float.
+_USELESS_DB = 6  # Here the error is half as large as the output.
+_MOST_DB = 200.0  # JSON has no infinity.
+_NOTHING_HELD_OUT = (
+    "The data is one call that cannot be split, so nothing could be held out. Ranges and weights were not "
+    "fitted, and the figures are those of the calibration data. Pass two batches or more."
+)
 
 
 class Job:
@@ -42,11 +49,8 @@ class Job:
         self.ranks = Ranks.meet(model, f"{backend.name} {get_config(prepared)}", sync)
         with Recorder(prepared, reference, forward) as recorder:
             calibrate(prepared, batches, recorder, progress=progress, sync=self.ranks.together)
-        sample = self.ranks.pool(recorder.sample, prepared, forward)
-        self.fitting, held_out = sample.hold_out()
-        validation = Validation(reference, held_out or sample.batches)
-        self.context = Context(sample, self.fitting if held_out else None, validation, progress)
-        self.plain = self.ranks.first(validation.measure(prepared))  # The errors of plain calibration.
+        self.context = Context(reference, self.ranks.pool(recorder.sample, prepared, forward), progress)
+        self.plain = self.ranks.first(self.context.measure(prepared))  # The errors of plain calibration.
         self.calibrated = Outcome(prepared, self.plain)
 
     def improve(self, start: Outcome) -> Outcome:
@@ -60,7 +64,7 @@ class Job:
         """Return ``outcome``, or a far better one with the fragile operations as exact as the backend allows."""
         if not outcome.errors.snr < _GOOD_DB:
             return outcome
-        found = find_fragile_operations(outcome.unfitted_model(), self.fitting, self.context.validation)
+        found = find_fragile_operations(outcome.unfitted_model(), self.context)
         if not (fragile := self.ranks.first(found)):
             return outcome
         names, backend = ", ".join(map(repr, fragile)), self.backend.name
@@ -80,7 +84,9 @@ class Job:
 
     def rank_layers(self, outcome: Outcome) -> list[str]:
         """Return the names of the layers, from the one that causes the most error down."""
-        costs = sensitivity(outcome.unfitted_model(), self.fitting, progress=self.context.progress)
+        costs = sensitivity(
+            outcome.unfitted_model(), self.context.fitting or self.context.sample, progress=self.context.progress
+        )
         return self.ranks.first(sorted(costs, key=lambda name: -costs[name].errors[None]))
 
     def limit_drop(
@@ -99,24 +105,44 @@ class Job:
         ranking = [name for name in ranking if "exclude" not in outcome.settings.get(name, ())]
         return fewest_float_layers(ranking, build, lambda each: score(each.model), score(self.model) - max_drop)
 
-    def with_data_warnings(self, outcome: Outcome) -> Outcome:
-        """Return ``outcome`` with a warning about what the data did not allow, if anything."""
+    def record_accuracy(self, outcome: Outcome) -> None:
+        """Keep the figures with the model, and log them if progress is shown. Warnings are logged in any case."""
+        errors, warnings = outcome.errors, list(outcome.warnings)
         if not self.plain.by_output:
-            warning = f"No step could be measured, so the model is only calibrated. {UNMEASURABLE}"
+            warnings.insert(0, f"No step could be measured, so the model is only calibrated. {UNMEASURABLE}")
         elif self.context.fitting is None:
-            warning = (
-                "The data is one call that cannot be split, so nothing could be held out. Ranges and weights were not "
-                "fitted, and the figures are those of the calibration data. Pass two batches or more."
+            warnings.insert(0, _NOTHING_HELD_OUT)
+        elif errors.snr < _USELESS_DB and not warnings:
+            warnings.append(
+                f"The quantized model is far from the float one: {errors}. Check that the calibration data is "
+                "preprocessed as the model expects, and see fxquant.layer_errors for the layers to leave in float."
             )
-        else:
-            return outcome
-        return replace(outcome, warnings=(warning, *outcome.warnings))
+        accuracy = {
+            "snr_db": _plain_values(errors),
+            "plain_snr_db": _plain_values(self.plain),
+            "steps": dict(outcome.steps),
+            "uncompared": dict(errors.uncompared),
+            "notes": [*outcome.notes, *warnings],
+        }
+        replace(preparation_of(outcome.model), accuracy=accuracy).attach_to(outcome.model)
+        if self.context.progress:
+            undone = ", ".join(name for name, kept in outcome.steps.items() if not kept)
+            undone = undone and f" Undone for losing accuracy: {undone}."
+            logger.info("Signal to noise against float: %s. Plain calibration: %s.%s", errors, self.plain, undone)
+            for note in outcome.notes:
+                logger.info("%s", note)
+        for warning in warnings:
+            logger.warning("%s", warning)
 
     def _rebuild(self, settings: LayerSettings) -> Outcome:
         """Quantize afresh from the sample, with ``settings`` on top of the config."""
         self.context.sample.calibrate(model := self._prepare(settings), self.context.progress, self.ranks.together)
-        outcome = self.improve(Outcome(model, self.context.validation.measure(model), settings=settings))
+        outcome = self.improve(Outcome(model, self.context.measure(model), settings=settings))
         return replace(outcome, unfitted_state=None)  # Only the first model is analysed.
 
     def _prepare(self, settings: LayerSettings) -> nn.Module:
         return prepare_by_platform(self.model, self.backend, with_layers(self.config, settings)).eval()
+
+
+def _plain_values(errors: OutputErrors) -> dict[str, float]:
+    return {name: round(max(-_MOST_DB, min(level, _MOST_DB)), 2) for name, level in errors.by_output.items()}

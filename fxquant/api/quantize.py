@@ -14,9 +14,8 @@ from fxquant.custom_quantizer.rules import function_name
 from fxquant.errors import ConfigError
 from fxquant.ptq.bias_correction import bias_correction_step
 from fxquant.ptq.calibration import Forward
+from fxquant.ptq.core.steps import Step, first_of
 from fxquant.ptq.equalization import equalization_step
-from fxquant.ptq.pipeline.accuracy import record_accuracy
-from fxquant.ptq.pipeline.steps import Step, first_of
 from fxquant.ptq.range_search import range_search_step
 from fxquant.ptq.weight_rounding import weight_rounding_step
 from fxquant.utils.autocast import outside_autocast
@@ -62,7 +61,7 @@ def quantize(
     outcome = job.protect_fragile_operations(first)
     if evaluate is not None and max_drop is not None:
         outcome = job.limit_drop(outcome, job.rank_layers(first), evaluate, max_drop)
-    record_accuracy(job.with_data_warnings(outcome), job.plain, progress)
+    job.record_accuracy(outcome)
     remember_float_model(outcome.model, model)
     return outcome.model
 

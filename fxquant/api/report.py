@@ -7,19 +7,18 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from fxquant.analysis.comparison import Comparison
+from fxquant.analysis.comparison import Comparison, Summary
 from fxquant.analysis.deployment import Deployment
 from fxquant.analysis.errors import layer_errors
 from fxquant.analysis.html_page import render_page
-from fxquant.analysis.summary import Summary
 from fxquant.analysis.work import quantized_share, weight_sizes
 from fxquant.convert_deploy import DeployResult
 from fxquant.custom_quantizer.preparation import is_prepared, preparation_of
 from fxquant.deploy import verify
 from fxquant.errors import ConfigError, VerificationError
 from fxquant.ptq.calibration import as_batches
-from fxquant.ptq.data.sample import Recorder, Sample, float_reference
-from fxquant.ptq.inspection.layers import require_quantizing
+from fxquant.ptq.core.inspection import require_quantizing
+from fxquant.ptq.core.sample import Recorder, Sample, float_reference
 from fxquant.utils.autocast import outside_autocast
 from fxquant.utils.batches import labels_of, run_batch
 from fxquant.utils.files import staged

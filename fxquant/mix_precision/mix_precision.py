@@ -6,14 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fxquant.analysis.bit_allocation import cheapest
-from fxquant.analysis.loss_increase import loss_increases
-from fxquant.analysis.sensitivity import sensitivity
+from fxquant.analysis.precision import cheapest
+from fxquant.analysis.sensitivity import loss_increases, sensitivity
 from fxquant.errors import ConfigError, unknown
 from fxquant.graph.ops import module_op
 from fxquant.kinds import LAYERS
 from fxquant.ptq.calibration import calibrate
-from fxquant.utils.batches import to_device
+from fxquant.utils.batches import Labelled, to_device
 from fxquant.utils.modules import copy_model, device_of, unwrap
 
 _ALGORITHMS = {"naive": None, "hawq_trace": "hessian", "hawq_eigen": "hessian_eigenvalue"}
@@ -37,24 +36,18 @@ def mixprecision_profiling(
     prepared = copy_model(unwrap(quantized_model))
     inputs, targets = to_device(tuple(data), device_of(prepared))
 
-    calibrate(prepared, [inputs], _call_with, progress=False, sync=False)
+    calibrate(prepared, batches := [Labelled(inputs, None)], progress=False, sync=False)
     if (method := _ALGORITHMS[algo]) is None:
         return loss_increases(prepared, lambda: criterion(prepared(inputs), targets), bitwidth_list)
-    costs = sensitivity(
-        prepared, [inputs], _call_with, bits=bitwidth_list, method=method, loss=lambda y: criterion(y, targets)
-    )
+    costs = sensitivity(prepared, batches, bits=bitwidth_list, method=method, loss=lambda y: criterion(y, targets))
     return {name: list(cost.errors.values()) for name, cost in costs.items()}
 
 
-def _call_with(model: nn.Module, inputs: object) -> object:
-    return model(inputs)
-
-
+@torch.no_grad()
 def model_size_analysis(model: nn.Module) -> dict[str, int]:
     """Return the number of weights in each convolution and linear layer."""
     layers = {name: each for name, each in model.named_modules() if (op := module_op(each)) and op.kind in LAYERS}
-    with torch.no_grad():
-        return {name: layer.weight.numel() for name, layer in layers.items()}
+    return {name: layer.weight.numel() for name, layer in layers.items()}
 
 
 def mixprecision_bit_selection(

@@ -13,7 +13,7 @@ from fxquant.custom_quantizer import get_plan
 from fxquant.custom_quantizer.preparation import preparation_of
 from fxquant.graph.passes.equalization_groups import EqualizationGroup, equalization_groups
 from fxquant.graph.sync.install import regions_of
-from fxquant.ptq.pipeline.steps import Candidate, Context, Rejected
+from fxquant.ptq.core.steps import Candidate, Context, Rejected
 from fxquant.utils.modules import unwrap
 
 _LARGEST_FACTOR = 16  # A nearly dead channel would otherwise have its bias blown up.
@@ -44,7 +44,7 @@ def equalization_step(model: nn.Module, context: Context) -> Iterator[Candidate]
 
     def apply() -> None:
         equalize(model)
-        if not context.validation.is_exact_in_float(model):
+        if not context.is_exact_in_float(model):
             raise Rejected
         context.sample.calibrate(model, context.progress)
 

@@ -115,7 +115,9 @@ def checking_optimizers(model: nn.Module, function: str) -> Iterator[None]:
     before = set(model.parameters())
     yield
     new = [name for name, each in model.named_parameters() if each.requires_grad and each not in before]
-    if new and _is_optimized(before):
+    # Nothing but the garbage collector lists optimizers.
+    optimizers = [each for each in gc.get_objects() if issubclass(type(each), Optimizer)] if new else []
+    if any(not before.isdisjoint(group["params"]) for x in optimizers for group in vars(x).get("param_groups", ())):
         logger.warning(
             "%s has added %d parameters, such as %r, which the optimizer that was made earlier does not have. They "
             "will not train, and their gradients will pile up. Make the optimizer again.",
@@ -123,10 +125,3 @@ def checking_optimizers(model: nn.Module, function: str) -> Iterator[None]:
             len(new),
             new[0],
         )
-
-
-def _is_optimized(parameters: set[nn.Parameter]) -> bool:
-    """Return whether an optimizer holds one of ``parameters``. Nothing but the garbage collector lists optimizers."""
-    optimizers = [each for each in gc.get_objects() if issubclass(type(each), Optimizer)]
-    groups = (group for each in optimizers for group in vars(each).get("param_groups", ()))
-    return any(not parameters.isdisjoint(group["params"]) for group in groups)

@@ -1,1 +1,1 @@
-from fxquant.ptq.inspection.layers import intercepting_layers  # noqa: F401
+from fxquant.ptq.core.inspection import intercepting_layers  # noqa: F401

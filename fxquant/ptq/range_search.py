@@ -12,11 +12,10 @@ from fxquant.fake_quantize import FakeQuantize
 from fxquant.graph.passes.equalization_groups import equalization_groups
 from fxquant.graph.sync.install import regions_of
 from fxquant.ptq.calibration import Forward
-from fxquant.ptq.data.sample import Sample
-from fxquant.ptq.estimates.influence import Influence, fill_histograms, measure_ranges
-from fxquant.ptq.estimates.range_error import best_range
-from fxquant.ptq.inspection.survey import Survey
-from fxquant.ptq.pipeline.steps import Candidate, Context, run_alone
+from fxquant.ptq.core.error_estimates import Influence, best_range, fill_histograms, measure_ranges
+from fxquant.ptq.core.inspection import Survey
+from fxquant.ptq.core.sample import Sample
+from fxquant.ptq.core.steps import Candidate, Context, run_alone
 from fxquant.ptq.smoothing import smooth
 from fxquant.ptq.table_ranges import TableRanges
 from fxquant.utils.autocast import outside_autocast

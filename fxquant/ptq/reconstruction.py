@@ -9,28 +9,25 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from fxquant.errors import suggest
 from fxquant.nn.switches import Switch
 from fxquant.ptq.blockwise.blocks import Block, Values, running_by_blocks
 from fxquant.ptq.blockwise.config import ReconstructionConfig, check_module_names, is_within
 from fxquant.ptq.blockwise.descent import Example, descend
 from fxquant.ptq.blockwise.resume import Journal
 from fxquant.ptq.calibration import Forward
-from fxquant.ptq.data.sample import Sample
-from fxquant.ptq.estimates.projection import Projection
-from fxquant.ptq.inspection.layers import in_float, intercepting_activations, require_quantizing
-from fxquant.ptq.inspection.products import Product
-from fxquant.ptq.inspection.survey import Survey
-from fxquant.ptq.layerwise.fitting import SideBySide, side_by_side
-from fxquant.ptq.layerwise.passes import pause
+from fxquant.ptq.core.error_estimates import Projection
+from fxquant.ptq.core.inspection import Product, Survey, in_float, intercepting_activations, require_quantizing
+from fxquant.ptq.core.layerwise import SideBySide, side_by_side
+from fxquant.ptq.core.passes import pause
+from fxquant.ptq.core.sample import Sample
 from fxquant.ptq.weight_rounding import round_layer
 from fxquant.utils.autocast import outside_autocast
-from fxquant.utils.logger import logger
 from fxquant.utils.modules import copy_model, evaluating, unwrap
 from fxquant.utils.progress import with_progress
 from fxquant.utils.trees import float_tensors
 
 _GRADIENT_BYTES = 20 << 20  # Of inputs to back-propagate: 32 photos.
+_Importance = dict[tuple[str, ...], dict[int, Tensor]]  # By a block's layers, and the index of its result.
 
 
 @dataclass(frozen=True)
@@ -68,22 +65,20 @@ def ptq_reconstruction(
     journal.restore()
     survey = Survey(fitted, sample.batches[0])
     layers = survey.fittable_layers()
-    for prefix in settings.unmatched(layers):
-        logger.warning("%r in 'exclude_node' matches no layer that is fitted. %s", prefix, suggest(prefix, layers))
-    layers = {name for name in layers if is_within(name, modules) and not settings.excludes(name)}
+    layers = {name for name in layers - settings.excluded(layers) if is_within(name, modules)} - set(journal.fitted)
     # While a block is fitted, memory holds both models' inputs, the targets, and the tensors that skip the block.
     batches = sample.first(settings.memory_mib * 2**20 / (4 * survey.memory_ratio))
     with evaluating(fitted), evaluating(reference):
         importance = _channel_importance(reference, sample, settings)
         with side_by_side(fitted, reference, batches) as models:
-            _fit_blocks(models, layers - set(journal.fitted), importance, settings, journal, progress)
+            _fit_blocks(models, layers, importance, settings, journal, progress)
     return fitted
 
 
 def _fit_blocks(
     models: SideBySide,
     pending: set[str],
-    importance: dict[tuple[str, ...], dict[int, Tensor]],
+    importance: _Importance,
     config: ReconstructionConfig,
     journal: Journal,
     progress: bool,
@@ -138,11 +133,9 @@ def _run_layer(product: Product, x: Tensor) -> Tensor:
     return product.run(call.layer.operands(call.weight, call.bias, call.source, *call.folded or (), **fold), x)
 
 
-def _channel_importance(
-    model: nn.Module, sample: Sample, config: ReconstructionConfig
-) -> dict[tuple[str, ...], dict[int, Tensor]]:
+def _channel_importance(model: nn.Module, sample: Sample, config: ReconstructionConfig) -> _Importance:
     """Return how much each channel of each block's results matters to the output (BRECQ's Fisher diagonal)."""
-    found: dict[tuple[str, ...], dict[int, Tensor]] = defaultdict(dict)
+    found: _Importance = defaultdict(dict)
     projection = Projection()
 
     def add(sums: dict[int, Tensor], index: int, gradient: Tensor) -> None:

@@ -7,7 +7,7 @@ if it clearly beats no smoothing. Whole equalization groups are smoothed first, 
 
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,8 +15,7 @@ from torch import Tensor
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.graph.passes.equalization_groups import EqualizationGroup
 from fxquant.observer import RangeObserver
-from fxquant.ptq.estimates.influence import Influences
-from fxquant.ptq.estimates.range_error import best_range, channel_clips
+from fxquant.ptq.core.error_estimates import Influences, best_range, channel_clips
 
 _EXPONENTS = ((0.25, 0), (0.5, 0), (0.75, 0), (1, 0), (0.5, 0.5), (0.75, 0.25))  # Pairs of alpha and beta.
 _LARGEST_SCALE = 64  # A channel that is nearly silent in the sample may not be so on other data.
@@ -27,8 +26,7 @@ _OWN_SAVING = 0.1  # The share of its own tensors' error that a scale must take 
 _WORTH_A_FUSED_MUL, _WORTH_A_FLOAT_MUL = 0.001, 0.02
 
 
-@dataclass(frozen=True)
-class _Option:
+class _Option(NamedTuple):
     """A smoothing scale, and the estimated error of each tensor that it applies to."""
 
     scale: Tensor

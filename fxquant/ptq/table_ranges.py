@@ -16,7 +16,7 @@ from fxquant.graph.sync.install import regions_of
 from fxquant.kinds import Kind
 from fxquant.nn.interception import intercept
 from fxquant.observer import RangeObserver
-from fxquant.ptq.inspection.survey import Survey
+from fxquant.ptq.core.inspection import Survey
 
 # A channel's extreme in the sample is only a guess, so smoothing goes part of the way, and the range leaves room.
 _EXPONENT, _LARGEST_SCALE, _HEADROOM = 0.9, 64, 1.1

@@ -8,6 +8,9 @@ With X the layer's input in the quantized model and F that in the float model, t
 
 Weights that are exactly zero stay zero, so a pruned layer keeps its pattern. The layer's held-out rows choose the
 ridge, and the new weights are dropped unless they beat nearest rounding there.
+
+Each group of a convolution is a problem of its own, so weights are [groups, outputs, inputs], and the second moments
+H = X^T X / n are [groups, inputs, inputs].
 """
 
 from collections.abc import Iterable, Iterator
@@ -19,15 +22,14 @@ from torch import Tensor, nn
 from fxquant.kinds import Kind
 from fxquant.ptq.bias_correction import correct_layer_bias, shift_by_mean_error
 from fxquant.ptq.calibration import Forward
-from fxquant.ptq.data.sample import Sample
-from fxquant.ptq.layerwise.fitting import ProductPairs, fit_model
-from fxquant.ptq.layerwise.gptq import round_with_feedback, solve
-from fxquant.ptq.layerwise.regression import Regression
-from fxquant.ptq.pipeline.steps import Candidate, Context, run_alone
+from fxquant.ptq.core.layerwise import ProductPairs, Regression, fit_model
+from fxquant.ptq.core.sample import Sample
+from fxquant.ptq.core.steps import Candidate, Context, run_alone
 from fxquant.utils.autocast import outside_autocast
 from fxquant.utils.matmul import matmul
 
 _WIDEST = 8_192  # With more inputs for each output, factoring their second moments takes too long.
+_BLOCK, _ITERATIONS = 64, 8  # The columns that GPTQ updates together, and the steps of conjugate gradients.
 
 
 @outside_autocast
@@ -98,3 +100,66 @@ def _gram(columns: Tensor) -> Tensor:
     left, right = columns.chunk(2, 1)
     mixed = matmul(left, right.mT)
     return torch.cat([torch.cat([_gram(left), mixed], 2), torch.cat([mixed.mT, _gram(right)], 2)], 1)
+
+
+def damped(moments: Tensor, damping: float) -> Tensor:
+    """Return H with its diagonal raised, which pulls the solution towards the weights that it starts from."""
+    diagonal = moments.diagonal(dim1=1, dim2=2)
+    floor = diagonal.mean(1, keepdim=True).clamp(min=1e-20)
+    result = moments.clone()
+    result.diagonal(dim1=1, dim2=2).add_(damping * (0.9 * diagonal + 0.1 * floor))
+    return result
+
+
+def cholesky(moments: Tensor, damping: float) -> Tensor:
+    """Return the lower factor of the damped H, damped further if float32 needs it."""
+    for _ in range(8):
+        factor, failed = torch.linalg.cholesky_ex(damped(moments, damping))
+        if not failed.any():
+            return factor
+        damping *= 10
+    return torch.eye(moments.shape[1], device=moments.device).expand_as(moments)
+
+
+def solve(moments: Tensor, target: Tensor, damping: float, pruned: Tensor) -> Tensor:
+    """Return the V that minimizes V H V^T / 2 - V target^T in each row, and is zero where ``pruned``.
+
+    Each pruned row has a system of its own. Conjugate gradients solve them all with the one factor of H.
+    """
+    factor = cholesky(moments, damping)
+    if not pruned.any():
+        return torch.cholesky_solve(target.mT, factor).mT
+    moments, inverse, free = damped(moments, damping), torch.cholesky_inverse(factor), ~pruned
+    result, direction, residual = torch.zeros_like(target), torch.zeros_like(target), target * free
+    size = torch.ones_like(target[..., :1])
+    for _ in range(_ITERATIONS):
+        guess = (residual @ inverse).mul_(free)
+        earlier, size = size, (residual * guess).sum(2, keepdim=True)
+        direction = guess.addcmul_(direction, (size / earlier).nan_to_num_(0, 0, 0))
+        change = (direction @ moments).mul_(free)
+        step = (size / (direction * change).sum(2, keepdim=True)).nan_to_num_(0, 0, 0)
+        result, residual = result.addcmul_(step, direction), residual.addcmul_(step, change, value=-1)
+    return result
+
+
+def round_with_feedback(steps: Tensor, low: Tensor, high: Tensor, moments: Tensor, damping: float) -> Tensor:
+    """Return values within ``low..high`` that round to good codes for weights in ``steps`` (GPTQ; Frantar, 2023).
+
+    With H = L L^T the error is |(steps - codes) L|^2. Column j of L involves only the inputs from j on, so going from
+    the last input to the first, each is rounded to cancel the error of those after it. The inputs are sorted so that
+    those with the largest second moments are rounded first.
+    """
+    order = moments.diagonal(dim1=1, dim2=2).sum(0).argsort()
+    factor = cholesky(moments[:, order][:, :, order], damping)
+    feedback = factor / factor.diagonal(dim1=1, dim2=2)[:, None]
+    # Inputs first, so that each step works on contiguous memory.
+    steps, low, high = (each.expand_as(steps).mT[:, order].contiguous() for each in (steps, low, high))
+    targets, errors = steps.clone(), torch.zeros_like(steps)
+    for end in range(steps.shape[1], 0, -_BLOCK):
+        start = max(0, end - _BLOCK)
+        for column in range(end - 1, start - 1, -1):
+            code = targets[:, column].clamp_(low[:, column], high[:, column]).round()
+            error = torch.sub(steps[:, column], code, out=errors[:, column])
+            targets[:, start:column].addcmul_(feedback[:, column, start:column, None], error[:, None])
+        targets[:, :start] += feedback[:, start:end, :start].mT @ errors[:, start:end]
+    return targets[:, order.argsort()].mT

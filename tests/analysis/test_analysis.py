@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fxquant
-from fxquant.api.mixed_precision import cheapest
+from fxquant.analysis.precision import cheapest
 from fxquant.errors import ConfigError
 from fxquant.mix_precision import mixprecision_bit_selection, mixprecision_profiling, model_size_analysis
 from fxquant.utils.profiling import profiling

@@ -10,7 +10,7 @@ from torch import nn
 
 import fxquant
 from fxquant.errors import CalibrationError
-from fxquant.ptq.data.sample import Sample
+from fxquant.ptq.core.sample import Sample
 from tests.helpers import calibrated, images, snr
 from tests.ptq.models import Mobile, smooth
 

@@ -11,8 +11,7 @@ from torch import nn
 import fxquant
 from fxquant.api import quantize as pipeline
 from fxquant.api.ptq_job import Job
-from fxquant.ptq.pipeline.steps import Candidate
-from fxquant.ptq.pipeline.validation import improves
+from fxquant.ptq.core.steps import Candidate, improves
 from fxquant.utils.metrics import OutputErrors
 from tests.helpers import Residual, calibrated, lively, snr, train
 from tests.ptq.models import Detector, Mobile, Transformer, smooth, uneven
@@ -43,7 +42,7 @@ def test_a_detectors_scores_count_beside_its_boxes(backend, tmp_path):
 
 @pytest.mark.parametrize(("build", "backend"), [(Mobile, "tensorrt"), (Transformer, "tensorrt"), (Mobile, "snpe")])
 def test_steps_that_lose_leave_no_trace(build, backend, monkeypatch):
-    monkeypatch.setattr("fxquant.ptq.pipeline.steps.improves", lambda *_: False)
+    monkeypatch.setattr("fxquant.ptq.core.steps.improves", lambda *_: False)
     monkeypatch.setattr("fxquant.api.ptq_job.find_fragile_operations", lambda *_: {})
     model, batches, x = build(), smooth(16).split(8), smooth(4)
     result, plain = quantized(model, batches, backend), plainly(model, batches, backend)
@@ -136,7 +135,7 @@ def test_the_held_out_examples_are_not_fitted_to():
     context = Job(nn.Linear(8, 4), fxquant.get_backend("tensorrt"), {}, [], [x], None, False, False).context
     held, fitted = (
         {tuple(row.tolist()) for batch in batches for row in batch.data[0][0]}
-        for batches in ([batch for batch, _ in context.validation.exact], context.fitting.batches)
+        for batches in ([batch for batch, _ in context.exact], context.fitting.batches)
     )
     assert len(held) >= 8 and len(held | fitted) == len(held) + len(fitted) == 50
 

@@ -8,8 +8,8 @@ from torch.nn.utils import parametrize, prune
 
 import fxquant
 from fxquant.custom_quantizer.factory import FakeQuantizeDict
-from fxquant.ptq.inspection.layers import intercepting_layers
-from fxquant.ptq.layerwise.gptq import damped, solve
+from fxquant.ptq.core.inspection import intercepting_layers
+from fxquant.ptq.weight_rounding import damped, solve
 from tests.helpers import assert_deploys, calibrated, lively, snr, train
 
 FOUR_BITS = {"extra_qconfig_dict": {"w_qscheme": {"bit": 4}}}

@@ -10,7 +10,7 @@ from torch import nn
 
 import fxquant
 from fxquant.errors import CalibrationError, ConfigError
-from fxquant.ptq.layerwise.gptq import round_with_feedback
+from fxquant.ptq.weight_rounding import round_with_feedback
 from tests.helpers import (
     Residual,
     UNet,

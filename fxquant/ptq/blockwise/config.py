@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from fxquant.errors import ConfigError, unknown
+from fxquant.errors import ConfigError, suggest, unknown
 from fxquant.observer.base import check_option
+from fxquant.utils.logger import logger
 
 
 @dataclass(frozen=True)
@@ -48,22 +49,17 @@ class ReconstructionConfig:
             raise ConfigError(f"'b_range' must be two numbers, such as [20, 2], not {parsed.b_range!r}.")
         return parsed
 
-    @property
-    def prefixes(self) -> Sequence[str]:
-        return [self.exclude_node] if isinstance(self.exclude_node, str) else self.exclude_node
-
-    def excludes(self, layer: str) -> bool:
-        """Return whether ``exclude_node`` covers a layer."""
-        return any(_starts_with(layer, prefix) for prefix in self.prefixes)
-
-    def unmatched(self, layers: Collection[str]) -> list[str]:
-        """Return the entries of ``exclude_node`` that exclude none of ``layers``."""
-        return [prefix for prefix in self.prefixes if not any(_starts_with(layer, prefix) for layer in layers)]
-
-
-def _starts_with(layer: str, prefix: str) -> bool:
-    """Return whether a layer's name has a prefix. MQBench's are of fx node names, in which dots are underscores."""
-    return layer.replace(".", "_").startswith(prefix.replace(".", "_"))
+    def excluded(self, layers: Collection[str]) -> set[str]:
+        """Return the ``layers`` that ``exclude_node`` covers, and warn of each prefix that covers none."""
+        found: set[str] = set()
+        for prefix in [self.exclude_node] if isinstance(self.exclude_node, str) else self.exclude_node:
+            # MQBench's prefixes are of fx node names, in which dots are underscores.
+            covered = {name for name in layers if name.replace(".", "_").startswith(prefix.replace(".", "_"))}
+            if not covered:
+                hint = suggest(prefix, layers)
+                logger.warning("%r in 'exclude_node' matches no layer that is fitted. %s", prefix, hint)
+            found |= covered
+        return found
 
 
 def check_module_names(model: nn.Module, names: Collection[str]) -> None:

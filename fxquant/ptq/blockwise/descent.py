@@ -17,7 +17,7 @@ from fxquant.fake_quantize.adaround import SoftRounding
 from fxquant.fake_quantize.rounding import fake_quantize
 from fxquant.nn.weights import Operands
 from fxquant.ptq.blockwise.config import ReconstructionConfig
-from fxquant.ptq.inspection.layers import LayerCall, intercepting_activations, intercepting_layers
+from fxquant.ptq.core.inspection import LayerCall, intercepting_activations, intercepting_layers
 from fxquant.utils.logger import logger
 from fxquant.utils.trees import float_tensors
 
@@ -90,12 +90,8 @@ class _SquaredError(torch.autograd.Function):
         return ctx.saved_tensors[0] * gradient, None, None
 
 
-def _broadcasts_to(weight: Tensor | None, y: Tensor) -> bool:
-    return (
-        weight is not None
-        and weight.dim() == y.dim()
-        and all(n in (1, m) for n, m in zip(weight.shape, y.shape, strict=True))
-    )
+def _broadcasts_to(weight: Tensor, y: Tensor) -> bool:
+    return weight.dim() == y.dim() and all(n in (1, m) for n, m in zip(weight.shape, y.shape, strict=True))
 
 
 def descend(
@@ -136,8 +132,8 @@ def descend(
         total = torch.zeros((), device=example.targets[0].device)
         for index, (y, target) in enumerate(zip(float_tensors(example.run(*inputs)), example.targets, strict=False)):
             if y.shape == target.shape:
-                weight = importance.get(index) if weighted else None
-                total = total + _SquaredError.apply(y, target, weight if _broadcasts_to(weight, y) else y.new_ones(()))
+                applies = weighted and index in importance and _broadcasts_to(importance[index], y)
+                total = total + _SquaredError.apply(y, target, importance[index] if applies else y.new_ones(()))
         return total
 
     with intercepting_layers(model, operands), intercepting_activations(model, activation):

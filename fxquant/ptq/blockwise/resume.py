@@ -42,7 +42,8 @@ class Journal:
         self.model, self.path = model, config.checkpoint and Path(config.checkpoint)
         self.fitted: list[str] = []
         self._job = _describe(model, config, modules) if self.path else {}
-        self._steps = _mean_steps(model) if self.path else {}
+        found = quantizers(model) if self.path else {}
+        self._steps = {name: each.grid().scale.mean().item() for name, each in found.items() if each.calibrated}
         self._data = 0
 
     def reading(self, batches: Iterable[object], forward: Forward | None) -> Iterable[object]:
@@ -98,11 +99,7 @@ def _describe(model: nn.Module, config: ReconstructionConfig, modules: Sequence[
         f"{name}." for name, each in model.named_modules() if isinstance(each, FakeQuantize | Observer | Sites)
     )
     parts = [
-        (
-            name,
-            type(each).__name__,
-            sorted(item for item in plain_attributes(each).items() if isinstance(item[1], _PLAIN)),
-        )
+        (name, type(each).__name__, sorted(x for x in plain_attributes(each).items() if isinstance(x[1], _PLAIN)))
         for name, each in model.named_modules()
         if not f"{name}.".startswith(ours)
     ]
@@ -112,10 +109,6 @@ def _describe(model: nn.Module, config: ReconstructionConfig, modules: Sequence[
     own = dataclasses.replace(config, checkpoint=None, memory_mib=0, b_range=list(config.b_range))
     settings = own, sorted(modules), record.rules.backend.name, record.rules.config.as_dict(), sorted(kinds)
     return {"weights or layers": checksum(weights, repr(parts)), "settings": checksum((), repr(settings))}
-
-
-def _mean_steps(model: nn.Module) -> dict[str, float]:
-    return {name: each.grid().scale.mean().item() for name, each in quantizers(model).items() if each.calibrated}
 
 
 def _are_close(saved: dict[str, float], now: dict[str, float]) -> bool:

@@ -1,1 +1,1 @@
-"""The steps of ``quantize``: their interface, their validation, and the figures that they reach."""
+from fxquant.ptq.core import ranks  # noqa: F401

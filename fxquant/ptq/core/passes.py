@@ -21,6 +21,7 @@ import torch
 Pass = Callable[[], object]
 Pauses = Generator[tuple[Hashable, dict[int, object]], None, None]
 _IDLE_SECONDS = 1.0  # A pass that has used no processor time for so long is blocked.
+_restarted = threading.local()  # Its ``pauses`` is a list while this thread runs a pass up to its first pause.
 
 
 class _Cancelled(BaseException):
@@ -31,17 +32,10 @@ class _BlockedError(Exception):
     """A pass waits for something that a paused one holds."""
 
 
-class _Restarted(threading.local):
-    pauses: list[tuple[Hashable, object]] | None = None  # Set while this thread runs a pass up to its first pause.
-
-
-_restarted = _Restarted()
-
-
 def run_to_pauses(passes: Sequence[Pass], interleave: bool) -> Pauses:
     """Yield each key at which passes have paused, with the value that each has left, by the index of the pass.
 
-    The passes must not pause at a key again once it has been yielded.
+    No pass may pause at a key again once it has been yielded.
     """
     if interleave:
         with contextlib.suppress(_BlockedError):
@@ -57,7 +51,7 @@ def run_to_pauses(passes: Sequence[Pass], interleave: bool) -> Pauses:
 
 def pause(key: Hashable, value: object) -> None:
     """Stop the calling pass until the caller of ``run_to_pauses`` has dealt with ``key``."""
-    if _restarted.pauses is not None:
+    if getattr(_restarted, "pauses", None) is not None:
         _restarted.pauses.append((key, value))
         raise _Cancelled
     thread = threading.current_thread()

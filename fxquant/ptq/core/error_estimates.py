@@ -1,4 +1,4 @@
-"""How much an error in each activation matters to the model's output.
+"""Estimates of the output error that an activation's range and smoothing scale would cause.
 
 To first order, errors e in a tensor change the output y by J e. For random signs r, and g = J^T r from one backward
 pass, sum(g^2 e^2) estimates |J e|^2 if the errors are independent. So a histogram of a tensor's values, weighted by
@@ -9,23 +9,50 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.graph.passes.equalization_groups import EqualizationGroup
-from fxquant.ptq.data.sample import Sample
-from fxquant.ptq.estimates.projection import Projection
-from fxquant.ptq.inspection.layers import LayerCall, intercepting_activations
-from fxquant.ptq.inspection.products import Product, intercepting_products
-from fxquant.ptq.inspection.survey import Survey
+from fxquant.ptq.core.inspection import LayerCall, Product, Survey, intercepting_activations, intercepting_products
+from fxquant.ptq.core.sample import Sample
 from fxquant.scheme import QuantizeScheme
+from fxquant.utils.metrics import error_weights
 from fxquant.utils.modules import evaluating
 from fxquant.utils.progress import with_progress
+from fxquant.utils.trees import float_tensors
 
 _GRADIENT_BYTES = 40 << 20  # Of inputs to back-propagate: 64 photos.
 _ZERO = torch.zeros(())
+_WEIGHT_ERROR_SHARE = 0.5  # What error feedback leaves of the weights' rounding error.
+
+
+class Projection:
+    """Random projections of outputs. With the gradient g of one, E[(g . e)^2] is the relative error that e causes."""
+
+    def __init__(self) -> None:
+        self.generator = torch.Generator().manual_seed(0)
+        self._zero = torch.zeros((), requires_grad=True)
+
+    def track(self, x: Tensor) -> Tensor:
+        """Return a copy of ``x`` that the backward pass reaches."""
+        return x + self._zero.to(x)
+
+    def of(self, outputs: object) -> Tensor:
+        """Return the sum of the outputs times random signs. All outputs count alike, as do their channel groups."""
+        sums = []
+        for y in float_tensors(outputs):
+            if y.requires_grad:
+                signs = torch.randint(2, y.shape, generator=self.generator).to(y.device) * 2 - 1
+                sums.append((y * (signs * error_weights(y))).sum())
+        return torch.stack(sums).sum() / len(sums) ** 0.5 if sums else torch.zeros(())
+
+    def backward(self, outputs: object, share: float = 1) -> None:
+        """Run the backward pass to the tracked tensors. Squared gradients come out multiplied by ``share``."""
+        if (projection := self.of(outputs)).requires_grad:
+            torch.autograd.grad(projection * share**0.5, self._zero, allow_unused=True)
 
 
 @dataclass
@@ -124,11 +151,6 @@ class Influence:
         self.histogram, self.total = self.histogram / scale[:, None].square(), self.total / scale.square()
         self.moments = self.moments * torch.stack([torch.ones_like(scale), scale, scale.square()])
 
-    @property
-    def variance(self) -> Tensor:
-        count, first, second = self.moments
-        return (second / count - (first / count).square()).clamp(min=0)
-
 
 Influences = dict[FakeQuantize, Influence]
 
@@ -192,3 +214,82 @@ def _trailing_axes(quantizer: FakeQuantize, readers: dict[str, LayerCall], group
         return None
     widths = {shape[-1 - trailing] for shape in shapes} | {survey.input_channels.get(name) for name in readers}
     return trailing if len(widths) == 1 else None
+
+
+class RangeEstimate(NamedTuple):
+    error: float
+    low: Tensor
+    high: Tensor
+
+
+def best_range(quantizer: FakeQuantize, influence: Influence, smoothing: Tensor | None = None) -> RangeEstimate:
+    """Return the range with the least error for the tensor times ``smoothing``.
+
+    Prefix sums over the sorted values give the error of each candidate without a pass over the bins.
+    """
+    factor = torch.ones_like(influence.low) if smoothing is None else smoothing
+    values, weights = influence.points()
+    values, order = (values * factor[:, None]).reshape(-1).sort()
+    values = values.double()
+    weights = (weights / factor[:, None].square()).reshape(-1).double()[order]
+    sums = torch.stack([weights, weights * values, weights * values.square()]).cumsum(1)
+    sums = torch.cat([sums.new_zeros(3, 1), sums], 1)
+
+    def between(start: Tensor | None, end: Tensor | None) -> Tensor:
+        upper = sums[:, -1:] if end is None else sums[:, torch.searchsorted(values, end)]
+        return upper if start is None else upper - sums[:, torch.searchsorted(values, start)]
+
+    def squared_distance(moments: Tensor, point: Tensor) -> Tensor:
+        return (moments[2] - 2 * point * moments[1] + point.square() * moments[0]).clamp(min=0)
+
+    lowest, highest = influence.widened_range()
+    scheme, low, high = influence.scheme, (lowest * factor).min(), (highest * factor).max()
+    shares = torch.exp(-5 * torch.linspace(0, 1, 64, device=low.device) ** 1.5)
+    lows, highs = (shares, shares) if scheme.symmetry or low >= 0 else torch.cartesian_prod(shares, shares).T
+    lows, highs = low * lows, (high * highs).clamp(max=quantizer.ceiling or torch.inf)
+    scale, zero_point = scheme.fit(lows, highs)
+    step = scale.double()
+    bottom, top = (scheme.quant_min - zero_point) * step, (scheme.quant_max - zero_point) * step
+    clipping = squared_distance(between(None, bottom), bottom) + squared_distance(between(top, None), top)
+    # A value far below one step is off by its own size, and any other by step / sqrt(12) on average.
+    tiny = between(-step / 12**0.5, step / 12**0.5)
+    rounding = tiny[2] + (between(bottom, top)[0] - tiny[0]).clamp(min=0) * step.square() / 12
+    errors = rounding + _clipping_weight(influence) * clipping
+    index = errors.argmin()
+    return RangeEstimate(errors[index].item() + _weight_error(influence, factor), lows[index], highs[index])
+
+
+def _weight_error(influence: Influence, smoothing: Tensor) -> float:
+    """Return the readers' weight rounding error, as output error at the rate that holds for their input."""
+    if influence.trailing_axes is None or not influence.readers:
+        return 0.0
+    noise = signal = 0.0
+    count, first, second = influence.moments
+    variance = (second / count - (first / count).square()).clamp(min=0)
+    for call in influence.readers.values():
+        layer, weight = call.layer, call.float_operands().weight.float()
+        signal += weight.square().sum().item()
+        rows = (weight / layer.by_input_channel(smoothing, weight)).movedim(layer.output_axis, 0).flatten(1)
+        scheme = call.quantizer.scheme
+        low, high = (rows.amin(1), rows.amax(1)) if scheme.per_channel else (rows.min(), rows.max())
+        power = layer.by_input_channel(variance * smoothing.square(), weight).expand_as(weight)
+        power = power.movedim(layer.output_axis, 0).flatten(1).sum(1)
+        noise += (scheme.fit(low, high)[0].square() / 12 * power).sum().item()
+    return _WEIGHT_ERROR_SHARE * noise * influence.total.sum().item() / max(signal, 1e-30)
+
+
+def channel_clips(influence: Influence) -> Tensor:
+    """Return the magnitude at which each channel would best be clipped if it had a scale of its own."""
+    values, weights = influence.points()
+    largest = influence.widened_range().abs().amax(0)
+    two_sided = not influence.scheme.symmetry and -influence.low.min() > influence.high.max() / 4
+    levels = influence.scheme.quant_max / (1 + two_sided)
+    clips = largest * torch.exp(-2.5 * torch.linspace(0, 1, 24, device=values.device))[:, None]
+    beyond = (values.abs() - clips[..., None]).clamp_(min=0).square_().mul_(weights).sum(2)
+    errors = _clipping_weight(influence) * beyond + weights.sum(1) * (clips / levels).square() / 12
+    return clips.gather(0, errors.argmin(0, keepdim=True))[0]
+
+
+def _clipping_weight(influence: Influence) -> float:
+    """Return how much more clipping counts than rounding. In a feature map, the errors of neighbours add up."""
+    return 1.0 if influence.trailing_axes == 0 else 4.0

@@ -10,9 +10,8 @@ from torch import nn
 
 from fxquant.errors import CalibrationError
 from fxquant.ptq.calibration import Forward, as_batches, calibrate
-from fxquant.ptq.data.batch import RecordedBatch, has_independent_rows
-from fxquant.ptq.data.model_state import RandomState, StateTracker
-from fxquant.ptq.inspection.layers import in_float
+from fxquant.ptq.core.inspection import in_float
+from fxquant.ptq.core.replay import RandomState, RecordedBatch, StateTracker, has_independent_rows
 from fxquant.utils.autocast import needed_autocast
 from fxquant.utils.batches import arguments, to_device
 from fxquant.utils.modules import copy_model, evaluating, unwrap

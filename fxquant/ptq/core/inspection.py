@@ -1,23 +1,36 @@
-"""Intercepting the weights and activations of a prepared model, and changing a layer's weight and bias."""
+"""The layers of a running model, with their weights, activations and products. It stands on ``nn/interception.py``.
 
-from collections.abc import Callable, Iterator
+To intercept a product however the model spells it, the layer is given its float operands, and a ``TorchFunctionMode``
+then recognizes the operation by that weight.
+"""
+
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from fxquant.errors import ConfigError
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.fake_quantize.pairs import PAIR_LIMIT, BoundedPairs, pair_bounds, partners
+from fxquant.graph.ops import Op, function_op
+from fxquant.kinds import LAYERS, PRODUCTS, Kind
 from fxquant.nn import QuantizedLayer, QuantizedWeights
 from fxquant.nn.interception import intercept
 from fxquant.nn.layer import Constant
 from fxquant.nn.pruning import MaskedWeight, masked_weight
 from fxquant.nn.ranges import quantizers
 from fxquant.nn.weights import Operands
+from fxquant.ptq.core.replay import RecordedBatch
 from fxquant.scheme import Grid
+from fxquant.utils.matmul import linear
+from fxquant.utils.modules import evaluating
 
 
 @dataclass(frozen=True)
@@ -193,3 +206,137 @@ def require_quantizing(model: nn.Module) -> nn.Module:
             "batches) first, or enable_quantization(model) after calibrating by hand."
         )
     return model
+
+
+@dataclass(frozen=True)
+class Product:
+    """A convolution or matrix product that is about to run, on the float operands of ``call``."""
+
+    call: LayerCall
+    op: Op
+    function: Callable[..., Tensor]
+    args: list[Any]
+    kwargs: dict[str, object]
+    takes_bias: bool  # Whether the layer's bias is the third argument.
+
+    @property
+    def input(self) -> Tensor:
+        return self.args[self.op.operands[0]]
+
+    def run(self, operands: Operands | None = None, input: Tensor | None = None) -> Tensor:
+        """Return the result, with other operands or another input if they are given."""
+        args = list(self.args)
+        if input is not None:
+            args[self.op.operands[0]] = input
+        if operands is not None:
+            args[self.op.operands[1]] = operands.weight
+            if self.takes_bias:
+                args[2] = operands.bias
+        if len({each.dtype for each in args if isinstance(each, Tensor)}) > 1:  # Autocast may be off by now.
+            args = [each.float() if isinstance(each, Tensor) else each for each in args]
+        return self.function(*args, **self.kwargs)
+
+    def option(self, name: str, default: int) -> Any:
+        """Return an argument of a convolution."""
+        position = 3 + ("stride", "padding", "dilation", "groups").index(name)
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+
+ProductHandler = Callable[[Product], Tensor]
+
+
+@contextmanager
+def intercepting_products(model: nn.Module, handle: ProductHandler) -> Iterator[None]:
+    """Let ``handle`` compute every product with weights that ``model`` makes in this thread."""
+    products = ProductInterceptor()
+    with intercepting_layers(model, products.operands), products.handled_by(handle):
+        yield
+
+
+class ProductInterceptor(threading.local):
+    """The two halves of ``intercepting_products``, for passes that run in several threads."""
+
+    def handled_by(self, handle: ProductHandler) -> TorchFunctionMode:
+        """Return a context in which ``handle`` computes the products of the calling thread."""
+        self._mode = _ProductMode(handle)
+        return self._mode
+
+    def operands(self, call: LayerCall) -> Operands:
+        """Return the float operands, and expect their product. This is the handler for ``intercepting_layers``."""
+        plain = call.detached_operands()
+        self._mode.expected[id(plain.weight)] = call, plain
+        return plain
+
+
+class _ProductMode(TorchFunctionMode):
+    def __init__(self, handle: ProductHandler) -> None:
+        super().__init__()
+        self.handle = handle
+        self.expected: dict[int, tuple[LayerCall, Operands]] = {}  # By the id of the weight.
+
+    def __torch_function__(
+        self, func: Callable[..., Tensor], types: object, args: Sequence[object] = (), kwargs: Any = None
+    ) -> object:
+        kwargs = kwargs or {}
+        function = linear if func is F.linear else func  # The same operation, with a lowering.
+        if self.expected and (op := function_op(func, args, kwargs)) and op.kind in PRODUCTS:
+            ordered, named = op.positional(args, kwargs)
+            if len(ordered) > op.operands[1] and (found := self.expected.pop(id(ordered[op.operands[1]]), None)):
+                takes_bias = op.kind in LAYERS and found[1].bias is not None
+                return self.handle(Product(found[0], op, function, ordered, named, takes_bias))
+        return func(*args, **kwargs)
+
+
+class Survey:
+    """Runs ``batch`` through a prepared model with rounding off, and notes what it meets."""
+
+    def __init__(self, model: nn.Module, batch: RecordedBatch) -> None:
+        self.calls: list[LayerCall] = []
+        self.input_channels: dict[str, int] = {}  # By the name of each layer whose product was seen.
+        self.activation_shapes: dict[FakeQuantize, set[tuple[int, ...]]] = defaultdict(set)
+        self._conv_shapes: set[tuple[int, ...]] = set()  # Of the inputs and results of convolutions.
+        self._matmul_shapes: set[tuple[int, ...]] = set()
+        self._model, self._largest_bytes, self._products = model, 1, ProductInterceptor()
+        with (
+            evaluating(model),
+            intercepting_activations(model, self._note_activation),
+            intercepting_layers(model, self._note_call),
+            self._products.handled_by(self._note_product),
+        ):
+            batch.replay(model)
+        self.memory_ratio = self._largest_bytes / max(1, batch.bytes)  # The largest tensor's size over the batch's.
+
+    def _note_activation(self, quantizer: FakeQuantize, x: Tensor) -> Tensor:
+        self.activation_shapes[quantizer].add(tuple(x.shape))
+        return x
+
+    def _note_call(self, call: LayerCall) -> Operands:
+        self.calls.append(call)
+        return self._products.operands(call)
+
+    def _note_product(self, product: Product) -> Tensor:
+        x, result, convolves = product.input, product.run(), product.op.kind in (Kind.CONV, Kind.DECONV)
+        (self._conv_shapes if convolves else self._matmul_shapes).update((x.shape, result.shape))
+        self.input_channels[product.call.name] = x.shape[1 - product.call.weight.dim() if convolves else -1]
+        self._largest_bytes = max(self._largest_bytes, x.nbytes, result.nbytes)
+        return result
+
+    def is_feature_map(self, shape: Sequence[int]) -> bool:
+        """Return whether a tensor has its channels on axis 1. Its rank does not tell: ConvNeXt has them last.
+
+        It must share its channels or its size with a convolution's tensor, and be no matrix product's.
+        """
+        shape = tuple(shape)
+        alike = (each for each in self._conv_shapes if len(each) == len(shape) > 3)
+        return shape not in self._matmul_shapes and any(x[1] == shape[1] or x[2:] == shape[2:] for x in alike)
+
+    def fittable_layers(self) -> set[str]:
+        """Return the layers with a stored weight that has no second use, which fitting it to the first would harm."""
+        uses = Counter(call.parameter.data_ptr() for call in self.calls)
+        names = Counter(id(parameter) for _, parameter in self._model.named_parameters(remove_duplicate=False))
+        return {
+            call.name
+            for call in self.calls
+            if call.name in self.input_channels and call.quantizer.quantizing
+            if names[id(base_of(call.parameter))] == uses[call.parameter.data_ptr()] == 1
+        }

@@ -1,6 +1,7 @@
 """Post-training quantization by several ranks: finding out whether all take part, and ending with one model."""
 
 import hashlib
+import io
 import pickle
 import time
 from dataclasses import dataclass, replace
@@ -10,15 +11,15 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.serialization import default_restore_location
+from torch.types import Storage
 
 from fxquant.errors import ConfigError
 from fxquant.nn.ranges import gather, is_distributed
 from fxquant.ptq.calibration import Forward
-from fxquant.ptq.data.batch import RecordedBatch
-from fxquant.ptq.data.sample import MOST_BATCHES, Sample, count_within
+from fxquant.ptq.core.sample import MOST_BATCHES, Sample, count_within
 from fxquant.utils.logger import logger
 from fxquant.utils.modules import device_of
-from fxquant.utils.trees import map_tensors
 
 _T = TypeVar("_T")
 _WAIT_SECONDS = 15.0  # Well below any usual timeout of a barrier in which the other ranks may be waiting.
@@ -75,31 +76,19 @@ class Ranks:
             return sample
         mine = sample.batches[: max(1, count_within(sample.batches, sample.most_bytes / dist.get_world_size()))]
         try:
-            packed = pickle.dumps([_pack(batch) for batch in mine])
+            torch.save([replace(batch, state=dict(batch.state), forward=None) for batch in mine], file := io.BytesIO())
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             logger.warning("This rank's batches set the ranges, but cannot be sent to the others: %s", error)
-            packed = pickle.dumps([])
-        shares = [[_unpack(model, forward, *each) for each in pickle.loads(share)] for share in self.gather(packed)]
-        pooled = [batch for turn in zip_longest(*shares) for batch in turn if batch is not None]
+            torch.save([], file := io.BytesIO())
+
+        def place(storage: Storage, origin: str) -> Storage:
+            return default_restore_location(storage, "cpu" if origin == "cpu" else str(device_of(model) or "cpu"))
+
+        shares = [torch.load(io.BytesIO(each), place, weights_only=False) for each in self.gather(file.getvalue())]
+        pooled = [
+            replace(batch, forward=forward) for turn in zip_longest(*shares) for batch in turn if batch is not None
+        ]
         return replace(sample, batches=pooled[:MOST_BATCHES] or sample.batches)
-
-
-def _pack(batch: RecordedBatch) -> tuple[RecordedBatch, list[bool]]:
-    """Return the batch with its tensors on the CPU, and for each whether it was there before."""
-    on_cpu: list[bool] = []
-
-    def moved(tensor: torch.Tensor) -> torch.Tensor:
-        on_cpu.append(tensor.is_cpu)
-        return tensor.cpu()
-
-    data, state = map_tensors(moved, (batch.data, dict(batch.state)))
-    return replace(batch, data=data, state=state, forward=None), on_cpu
-
-
-def _unpack(model: nn.Module, forward: Forward | None, batch: RecordedBatch, on_cpu: list[bool]) -> RecordedBatch:
-    stays, device = iter(on_cpu), device_of(model)
-    data, state = map_tensors(lambda x: x if next(stays) else x.to(device), (batch.data, batch.state))
-    return replace(batch, data=data, state=state, forward=forward)
 
 
 def _all_arrive() -> bool:

@@ -1,1 +1,0 @@
-from fxquant.ptq.pipeline.accuracy import get_accuracy  # noqa: F401

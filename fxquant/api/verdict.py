@@ -1,1 +1,0 @@
-from fxquant.analysis.summary import Summary as Verdict  # noqa: F401

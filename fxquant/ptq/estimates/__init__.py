@@ -1,1 +1,0 @@
-"""First-order estimates of the output error that rounding a tensor causes."""

@@ -1,1 +1,0 @@
-"""Fitting one layer after another, in closed form."""

@@ -1,1 +1,0 @@
-from fxquant.ptq.finalizing import checking_optimizers  # noqa: F401
