@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from fxquant.graph.primitives import CONTAINERS
+from fxquant.graph.ops import CONTAINERS
 from fxquant.graph.user_code import CHILD_LISTINGS, names_used
 from fxquant.utils.modules import join, user_class
 

@@ -1,10 +1,9 @@
 """All that capture takes from the internals of CPython and of torch's Python code.
 
-Each section says why torch's public mechanisms cannot do its job. Whatever could give a wrong result is tried on
-samples before its first use, so that a version of Python or torch that works differently is noticed.
+Each section says why torch's public mechanisms cannot do its job. Whatever could give a wrong result is checked
+before it is trusted, so that a version of Python or torch that works differently is noticed.
 """
 
-import abc
 import bisect
 import builtins
 import dis
@@ -18,6 +17,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeGuard
 
@@ -25,14 +25,20 @@ import torch
 import torch.nn.functional as F
 import torch.utils.checkpoint
 from torch import Tensor, fx, nn
-from torch.overrides import TorchFunctionMode
 
 from fxquant.errors import ConfigError
 from fxquant.graph.user_code import is_user_file
 
 Function = Callable[..., object]
 VERSIONS = f"Python {sys.version.split()[0]} and torch {torch.__version__}"
-_isinstance, _hasattr = isinstance, hasattr
+STORES = "it stores a value outside the call"
+TESTS_PART = "it tests whether an item or an attribute is present, or which object it is"
+_isinstance, _hasattr, _TENSOR = isinstance, hasattr, torch.empty(0)
+
+
+class Untraceable(BaseException):
+    """A forward does something that a graph cannot hold. It is no Exception, so that user code cannot swallow it."""
+
 
 # Reading bytecode
 #
@@ -99,16 +105,7 @@ def unpacked_count(frame: FrameType) -> int | None:
     return listed[index].value if listed[index].action == "UNPACK_SEQUENCE" else None
 
 
-def is_getting_with_default(frame: FrameType) -> bool:
-    """Return whether the attribute that a frame asks for is that of a call ``getattr(value, name, default)``."""
-    if "getattr" not in frame.f_code.co_names or not is_user_file(frame.f_code.co_filename):
-        return False
-    listed, index = _running(frame)
-    return listed[index].action in (*_CALLS, "PRECALL") and listed[index].value == 3
-
-
 def assigned_attributes(code: CodeType) -> set[str]:
-    """Return the names of the attributes that the code assigns to."""
     return {each.value for each in _instructions(code) if each.action == "STORE_ATTR"}
 
 
@@ -241,34 +238,18 @@ def _item(container: object, key: object) -> object:
     return None
 
 
-class Monitor(abc.ABC):
-    """Tells a subclass what the user's code in this thread is about to do. The subclass raises to stop it."""
+@dataclass
+class Monitor:
+    """Raises ``Untraceable`` when the user's code in this thread tests a proxy or stores a value."""
 
-    def __init__(self) -> None:
-        self._cancelled = False
-        # A trace function cannot see the stack, so the newest proxy stands for the result of the last expression.
-        self._newest: fx.Proxy | None = None
-        self._age = 0  # The number of instructions since that proxy was made.
-
-    @abc.abstractmethod
-    def on_call(self, code: CodeType) -> None:
-        """Handle the start of any Python function, the user's or not."""
-
-    @abc.abstractmethod
-    def on_store(self) -> None:
-        """Handle an assignment to a global or an attribute."""
-
-    @abc.abstractmethod
-    def on_test(self, value: fx.Proxy, of_type: bool, indirect: bool) -> None:
-        """Handle a test of a proxy's identity or type. It is ``indirect`` if the proxy is part of an expression."""
-
-    @abc.abstractmethod
-    def on_read(self, value: object, global_path: tuple[str, ...] | None) -> None:
-        """Handle the read of a variable or attribute. The path of a global starts with the name of its module."""
-
-    @abc.abstractmethod
-    def example_of(self, value: fx.Proxy) -> object:
-        """Return the object that answers ``isinstance`` and ``hasattr`` for a proxy."""
+    is_tensor: Callable[[fx.Proxy], bool]  # Tells whether a proxy is sure to stand for a tensor.
+    on_call: Callable[[FrameType], None]  # Is told of the start of every Python function.
+    on_read: Callable[[object, tuple[str, ...] | None], None]  # Is told of each value read, with its path if global.
+    checks_parts: bool = True  # Whether to refuse tests of items and attributes too.
+    cancelled: bool = False  # Another thread sets this to interrupt the monitored one.
+    # A trace function cannot see the stack, so the newest proxy stands for the result of the last expression.
+    _newest: fx.Proxy | None = None
+    _age: int = 0  # The number of instructions since that proxy was made.
 
     @contextmanager
     def active(self, read_attribute: Callable[[nn.Module, str], object]) -> Iterator[None]:
@@ -297,16 +278,11 @@ class Monitor(abc.ABC):
         """Go on monitoring after a handler has raised, which makes Python drop the trace function."""
         sys.settrace(self._enter)  # type: ignore[arg-type]
 
-    def cancel(self) -> None:
-        """Interrupt the monitored thread at its next instruction. Another thread may call this."""
-        self._cancelled = True
-
     def note_proxy(self, proxy: fx.Proxy) -> None:
-        """Record that the running instruction has made ``proxy``."""
         self._newest, self._age = proxy, 0
 
     def _enter(self, frame: FrameType, event: str, argument: object) -> Function | None:
-        self.on_call(frame.f_code)
+        self.on_call(frame)
         if not is_user_file(frame.f_code.co_filename):
             return None
         # Python 3.13 turns opcode events on only for a frame that has its trace function already.
@@ -316,7 +292,7 @@ class Monitor(abc.ABC):
         return self._step
 
     def _step(self, frame: FrameType, event: str, argument: object) -> Function:
-        if self._cancelled:
+        if self.cancelled:
             raise KeyboardInterrupt
         events = _events(frame.f_code)
         self._age += bool(events.tests)
@@ -324,7 +300,7 @@ class Monitor(abc.ABC):
             for is_global, names in events.reads.get(frame.f_lasti, ()):
                 self._read(frame, is_global, names)
             if frame.f_lasti in events.stores:
-                self.on_store()
+                raise Untraceable(STORES)
             if test := events.tests.get(frame.f_lasti):
                 self._test(frame, test)
         return self._step
@@ -342,20 +318,30 @@ class Monitor(abc.ABC):
 
     def _test(self, frame: FrameType, test: _Test) -> None:
         direct = [frame.f_locals.get(name) for name in test.variables] or [self._newest if self._age <= 3 else None]
-        indirect = [_held_value(frame, operand) for operand in test.operands]
+        if any(test.of_type or not self.is_tensor(each) for each in direct if _is_proxy(each)):
+            raise Untraceable("it tests whether an argument is None, or of some type")
+        parts = [_held_value(frame, operand) for operand in test.operands]
         if any(len(each) > 1 for each in test.operands) and self._age <= sum(map(len, test.operands[1:])) + 1:
-            indirect.append(self._newest)
-        for values in (direct, indirect):
-            for value in values:
-                if _is_proxy(value):
-                    self.on_test(value, test.of_type, values is indirect)
+            parts.append(self._newest)
+        if self.checks_parts and any(not self.is_tensor(each) for each in parts if _is_proxy(each)):
+            raise Untraceable(TESTS_PART)
+
+    def check_attribute(self, frame: FrameType, value: fx.Proxy, name: str) -> None:
+        """Refuse ``getattr(value, name, default)``, whose default a graph would lose."""
+        if self.checks_parts and "getattr" in frame.f_code.co_names and is_user_file(frame.f_code.co_filename):
+            listed, index = _running(frame)
+            has_default = listed[index].action in (*_CALLS, "PRECALL") and listed[index].value == 3
+            if has_default and not (self.is_tensor(value) and _hasattr(_TENSOR, name)):
+                raise Untraceable(TESTS_PART)
 
     def _seen_by_caller(self, value: object) -> object:
-        if not _is_proxy(value):
+        """Return the object that answers ``isinstance`` and ``hasattr`` for ``value``."""
+        code = sys._getframe(2).f_code if _is_proxy(value) else None
+        if code is None or not (is_user_file(code.co_filename) or code is torch.is_tensor.__code__):
             return value
-        code = sys._getframe(2).f_code
-        is_user = is_user_file(code.co_filename) or code is torch.is_tensor.__code__
-        return self.example_of(value) if is_user else value
+        if _is_proxy(value) and not self.is_tensor(value):
+            raise Untraceable("it tests the type of an argument")
+        return _TENSOR
 
     def _isinstance(self, value: object, types: type) -> bool:
         # Code that asks for proxies by name knows that it is being traced.
@@ -409,7 +395,8 @@ def misjudged_sample(is_traceable: Callable[[nn.Module], bool]) -> str | None:
 # Seeing into multi-head attention
 #
 # torch hands this function to a mode as one call. ``redispatch_function`` runs its body under the mode, but torch 2.11
-# lacks it. There a copy of the function runs, which is told that no mode is active.
+# lacks it. There a copy of the function runs, which is told that no mode is active. The mode raises if it then
+# sees no product.
 
 
 def attention_body(*args: object, **kwargs: object) -> object:
@@ -421,25 +408,6 @@ def attention_body(*args: object, **kwargs: object) -> object:
     return FunctionType(function.__code__, scope, argdefs=function.__defaults__)(*args, **kwargs)
 
 
-def _sees_into_attention() -> bool:
-    seen: list[Function] = []
-
-    class Recorder(TorchFunctionMode):
-        def __torch_function__(self, func: Function, types: object, args: Any = (), kwargs: Any = None) -> object:
-            seen.append(func)
-            return func(*args, **(kwargs or {}))
-
-    x, weight = torch.ones(1, 1, 1), torch.ones(3, 1)
-    with Recorder():
-        attention_body(x, x, x, 1, 1, weight, None, None, None, False, 0.0, weight[:1], None)
-    return F.linear in seen and F.multi_head_attention_forward not in seen
-
-
-def require_attention_body() -> None:
-    """Raise ``ConfigError`` if ``attention_body`` does not work with this torch."""
-    _require(_sees_into_attention, "nn.MultiheadAttention", "Use F.scaled_dot_product_attention in its place.")
-
-
 # Reaching a running checkpoint
 #
 # The backward pass runs a checkpointed function again, outside our mode. torch's ``context_fn`` could enter the mode,
@@ -447,21 +415,18 @@ def require_attention_body() -> None:
 # the object that keeps the function for later is taken from the local variables of the checkpoint.
 
 
-def is_checkpoint(code: CodeType) -> bool:
-    """Return whether the code belongs to ``torch.utils.checkpoint``."""
-    return code.co_filename == torch.utils.checkpoint.__file__
+def is_checkpoint(frame: FrameType) -> bool:
+    return frame.f_code.co_filename == torch.utils.checkpoint.__file__
 
 
 def wrap_recomputation(frames: list[FrameType], wrap: Callable[[Function], Function]) -> None:
-    """Have the checkpoint that runs in ``frames`` recompute ``wrap(function)`` in place of its function.
-
-    Raises ``ConfigError`` if that does not work with this torch.
-    """
-    _require(
-        _reaches_checkpoints,
-        "a function under torch.utils.checkpoint",
-        "Checkpoint a module in its place, or turn checkpointing off.",
-    )
+    """Have the checkpoint that runs in ``frames`` recompute ``wrap(function)`` in place of its function, or raise."""
+    # An export changes how torch runs in all threads. It runs the model plainly first, which makes this check.
+    if not torch.compiler.is_exporting() and not _reaches_checkpoints():
+        raise ConfigError(
+            f"With {VERSIONS}, fxquant cannot quantize a function under torch.utils.checkpoint. "
+            "Checkpoint a module in its place, or turn checkpointing off."
+        )
     _wrap_recomputation(frames, wrap)
 
 
@@ -473,39 +438,26 @@ def _wrap_recomputation(frames: Iterable[FrameType], wrap: Callable[[Function], 
             context.run_function = wrap(context.run_function)
 
 
+@functools.cache
 def _reaches_checkpoints() -> bool:
-    recomputed: list[bool] = []
+    """Try both kinds of checkpoint, in a new thread, where none of the caller's modes and hooks are active."""
 
-    def wrap(function: Function) -> Function:
-        def counted(*args: object) -> object:
-            recomputed.append(True)
+    def recomputes_wrapper(reentrant: bool) -> bool:
+        wrapped: list[bool] = []
+
+        def wrapper(function: Function, *args: object) -> object:
+            wrapped.append(True)
             return function(*args)
 
-        return counted
+        def sample(x: Tensor) -> Tensor:
+            frames = [] if wrapped else filter(is_checkpoint, stack())
+            _wrap_recomputation(frames, lambda function: functools.partial(wrapper, function))
+            return x.sin()
 
-    def sample(x: Tensor) -> Tensor:
-        if not recomputed:
-            _wrap_recomputation((each for each in stack() if is_checkpoint(each.f_code)), wrap)
-        return x.sin()
-
-    for reentrant in (False, True):
         x = torch.ones(1, requires_grad=True)
         torch.utils.checkpoint.checkpoint(sample, x, use_reentrant=reentrant, preserve_rng_state=False).backward()
-        if not recomputed:
-            return False
-        recomputed.clear()
-    return True
+        return bool(wrapped)
 
-
-def _require(check: Callable[[], bool], subject: str, remedy: str) -> None:
-    # An export changes how torch runs in all threads. It runs the model plainly first, which makes this check.
-    if not torch.compiler.is_exporting() and not _passes(check):
-        raise ConfigError(f"With {VERSIONS}, fxquant cannot quantize {subject}. {remedy}")
-
-
-@functools.cache
-def _passes(check: Callable[[], bool]) -> bool:
-    """Run a check once, in a new thread, where none of the caller's modes and hooks are active."""
     with ThreadPoolExecutor(1) as pool:
-        outcome = pool.submit(check)
-        return outcome.exception() is None and outcome.result()
+        trials = [pool.submit(recomputes_wrapper, reentrant) for reentrant in (False, True)]
+    return all(each.exception() is None and each.result() for each in trials)

@@ -12,7 +12,9 @@ from typing import TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
+from torch.nn.utils import parametrize
 
+from fxquant.graph.user_code import TORCH_FOLDER
 from fxquant.kinds import Kind
 from fxquant.nn.batch_norm import FrozenBatchNorm
 from fxquant.nn.layer_kinds import LAYER_KINDS
@@ -148,11 +150,11 @@ _register(Kind.METADATA, "size dim numel")
 # Matched by name, so that using fxquant does not import torchvision.
 _BY_NAME = {"torchvision.ops.stochastic_depth.stochastic_depth": Op(Kind.DROP_PATH)}
 _METADATA_ATTRIBUTES = frozenset({"shape", "ndim", "dtype", "device"})
+CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _RANDOM = ("rand", "bernoulli", "uniform", "multinomial", "gumbel", "poisson", "exponential", "geometric", "cauchy")
 
 
 def qualified_name(spelling: object) -> str:
-    """Return the name of a function or class, with that of its module."""
     return f"{getattr(spelling, '__module__', None)}.{getattr(spelling, '__name__', None)}"
 
 
@@ -184,6 +186,22 @@ def module_op(module: nn.Module) -> Op | None:
     if isinstance(module, nn.ReLU6) and (module.min_val, module.max_val) != (0, 6):
         return Op(Kind.ACTIVATION)
     return _TABLE[base]
+
+
+def defined_by_torch(module: nn.Module) -> bool:
+    """Return whether a module computes with torch's own code, even if its class is a subclass."""
+    cls = user_class(module)
+    code = getattr(cls.forward, "__code__", None)
+    overridden = getattr(getattr(cls, "_conv_forward", None), "__code__", code)
+    return all(each is None or each.co_filename.startswith(TORCH_FOLDER) for each in (code, overridden))
+
+
+def is_primitive(module: nn.Module) -> bool:
+    """Return whether a module is one operation, with no layers inside to prepare."""
+    if module_op(module) or isinstance(module, torch.jit.ScriptModule | parametrize.ParametrizationList):
+        return True
+    inner = set(module._modules) - {"parametrizations"}
+    return defined_by_torch(module) and not (inner or isinstance(module, CONTAINERS) or has_replaced_forward(module))
 
 
 def is_random(name: str) -> bool:

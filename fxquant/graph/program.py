@@ -1,9 +1,9 @@
 """Turns a graph into a function that survives copying and pickling with nothing lost."""
 
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import fx, nn
@@ -22,29 +22,20 @@ class _Reference:
     name: str
 
 
-class _Row(NamedTuple):
-    """A node as plain data. fx itself pickles source code and traces it again, which bakes in ``self.training``."""
-
-    op: str
-    target: Target | _Reference
-    arguments: Any
-    name: str
-    meta: dict[str, object]
+# A node as plain data. fx itself pickles source code and traces it again, which bakes in ``self.training``.
+_Row = tuple[str, Target | _Reference, Any, str, dict[str, object]]
 
 
-def _to_rows(graph: fx.Graph) -> list[_Row]:
-    def row(node: fx.Node) -> _Row:
-        # Some of torch's functions are closures, which pickle cannot find by their own name.
-        local = "<locals>" in getattr(node.target, "__qualname__", "")
-        name = torch.overrides.resolve_name(node.target) if local else None
-        arguments = fx.map_arg((node.args, node.kwargs), lambda each: _Reference(each.name))  # type: ignore[arg-type,return-value]
-        meta = {key: node.meta[key] for key in _KEPT_META if key in node.meta}
-        return _Row(node.op, _Reference(name) if name else node.target, arguments, node.name, meta)
-
-    return [row(node) for node in graph.nodes]
+def _row(node: fx.Node) -> _Row:
+    # Some of torch's functions are closures, which pickle cannot find by their own name.
+    local = "<locals>" in getattr(node.target, "__qualname__", "")
+    name = torch.overrides.resolve_name(node.target) if local else None
+    arguments = fx.map_arg((node.args, node.kwargs), lambda each: _Reference(each.name))  # type: ignore[arg-type,return-value]
+    meta = {key: node.meta[key] for key in _KEPT_META if key in node.meta}
+    return node.op, _Reference(name) if name else node.target, arguments, node.name, meta
 
 
-def _from_rows(rows: list[_Row]) -> fx.Graph:
+def _from_rows(rows: Iterable[_Row]) -> fx.Graph:
     graph = fx.Graph()
     nodes: dict[str, fx.Node] = {}
     for op, target, arguments, name, meta in rows:
@@ -56,8 +47,7 @@ def _from_rows(rows: list[_Row]) -> fx.Graph:
 
 
 def copy_graph(graph: fx.Graph) -> fx.Graph:
-    """Return a copy of a graph, with the same node names."""
-    copy = _from_rows(_to_rows(graph))
+    copy = _from_rows(map(_row, graph.nodes))
     copy.set_codegen(graph._codegen)
     return copy
 
@@ -96,7 +86,7 @@ class Program:
         return self._fast if is_accelerated() else self._reference
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _program, tuple(_to_rows(each) for each in (self.graph, self.faster) if each is not None)
+        return _program, tuple(list(map(_row, each.nodes)) for each in (self.graph, self.faster) if each is not None)
 
     def __deepcopy__(self, memo: object) -> "Program":
         return self  # It holds no state and never changes.

@@ -35,7 +35,6 @@ class Reads:
         return found
 
     def joined(self, other: "Reads") -> "Reads":
-        """Return what either trace read."""
         return Reads(*(mine | theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
 
 
@@ -63,15 +62,12 @@ class Region:
         return value
 
     def called(self, node: fx.Node) -> nn.Module | None:
-        """Return the module that a node calls, if any."""
         return self.fetch(node) if node.op == "call_module" else None
 
     def called_modules(self) -> list[nn.Module]:
-        """Return the module of each call in the graph, in order."""
         return [module for node in self.graph.nodes if (module := self.called(node)) is not None]
 
     def op(self, node: fx.Node) -> Op | None:
-        """Return the op table's entry for a node, if it has one."""
         if node.op == "call_module":
             module = self.fetch(node)
             op = module_op(module)
@@ -112,7 +108,6 @@ class Region:
         return self.owner(node) if node.op == "call_module" else join(self.owner(node), node.name)
 
     def is_in_place(self, node: fx.Node) -> bool:
-        """Return whether a node writes into its first argument."""
         return writes_in_place(node, self.called(node))
 
     def is_tensor(self, node: fx.Node, depth: int = 8) -> bool:

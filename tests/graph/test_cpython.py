@@ -108,7 +108,7 @@ def test_a_global_that_was_read_is_guarded():
 def unchecked(monkeypatch):
     """Make the checks run again, and forget their outcome afterwards."""
     monkeypatch.setattr(tracer, "_passes_self_check", functools.cache(tracer._passes_self_check.__wrapped__))
-    monkeypatch.setattr(cpython, "_passes", functools.cache(cpython._passes.__wrapped__))
+    monkeypatch.setattr(cpython, "_reaches_checkpoints", functools.cache(cpython._reaches_checkpoints.__wrapped__))
 
 
 FAULTS = {
@@ -147,14 +147,15 @@ CHECKPOINTS = "return checkpoint(lambda z: z @ z.T, y, use_reentrant=self.reentr
 
 
 @pytest.mark.parametrize("redispatch", [True, False])
-def test_the_products_inside_attention_are_found(redispatch, unchecked, monkeypatch):
+def test_the_products_inside_attention_are_found(redispatch, monkeypatch):
     if not redispatch:
         monkeypatch.delattr(torch.overrides, "redispatch_function", raising=False)
     assert sorted(run_in_python(ATTENDS)) == 4 * ["linear"] + 2 * ["matmul"]
 
 
-def test_attention_that_cannot_be_seen_into_is_an_error(unchecked, monkeypatch):
-    monkeypatch.setattr(cpython, "attention_body", F.multi_head_attention_forward)
+@pytest.mark.parametrize("body", [F.multi_head_attention_forward, lambda x, *args, **kwargs: (x, None)])
+def test_attention_that_cannot_be_seen_into_is_an_error(body, monkeypatch):
+    monkeypatch.setattr(cpython, "attention_body", body)
     with pytest.raises(ConfigError, match=r"cannot quantize nn\.MultiheadAttention"):
         run_in_python(ATTENDS)
 
@@ -163,7 +164,7 @@ def test_attention_that_cannot_be_seen_into_is_an_error(unchecked, monkeypatch):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_is_reached_or_is_an_error(reentrant, unchecked, monkeypatch):
     assert run_in_python(CHECKPOINTS, reentrant) == ["matmul"]
-    cpython._passes.cache_clear()
+    cpython._reaches_checkpoints.cache_clear()
     monkeypatch.setattr(cpython, "_wrap_recomputation", lambda frames, wrap: None)
     with pytest.raises(ConfigError, match="turn checkpointing off"):
         run_in_python(CHECKPOINTS, reentrant)

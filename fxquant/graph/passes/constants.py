@@ -1,5 +1,7 @@
 """Computes the nodes that depend on parameters and buffers alone."""
 
+import functools
+
 from torch import Tensor, fx
 from torch.fx.node import Argument
 
@@ -11,14 +13,9 @@ from fxquant.utils.modules import evaluating
 def constant_values(region: Region, wanted: list[fx.Node]) -> dict[fx.Node, Tensor]:
     """Return the present value, in eval mode, of each of ``wanted`` that is a constant float tensor."""
     constants = region.constants()
-    values: dict[fx.Node, Argument] = {}
 
+    @functools.cache
     def value(node: fx.Node) -> Argument:
-        if node not in values:
-            values[node] = compute(node)
-        return values[node]
-
-    def compute(node: fx.Node) -> Argument:
         if node.op == "get_attr":
             return region.fetch(node)
         if node.op == "call_method" and node.target in CASTS:
@@ -29,8 +26,7 @@ def constant_values(region: Region, wanted: list[fx.Node]) -> dict[fx.Node, Tens
         return (region.called(node) or node.target)(*args, **kwargs)  # type: ignore[operator]
 
     wanted = [node for node in wanted if node in constants]
-    if wanted:
-        with evaluating(region.module):
-            for node in wanted:
-                value(node)
-    return {node: x for node in wanted if isinstance(x := values[node], Tensor) and x.is_floating_point()}
+    if not wanted:
+        return {}
+    with evaluating(region.module):
+        return {node: x for node in wanted if isinstance(x := value(node), Tensor) and x.is_floating_point()}

@@ -1,4 +1,4 @@
-"""Passes that give a graph one spelling for each thing, without changing what it computes."""
+"""Gives a graph one spelling for each thing, without changing what it computes."""
 
 from torch import fx
 
@@ -6,20 +6,17 @@ from fxquant.graph.region import Region
 from fxquant.kinds import Kind
 
 
-def bind_arguments(region: Region) -> None:
-    """Give the operands of known operations by position."""
+def simplify(region: Region) -> None:
+    """Give the operands of known operations by position, and remove identities and unused reads."""
     for node in region.graph.nodes:
         if node.kwargs and (op := region.op(node)):
             args, kwargs = op.positional(node.args, node.kwargs)
             node.args, node.kwargs = tuple(args), kwargs
-
-
-def remove_identities(region: Region) -> None:
-    """Let the readers of an identity read its input."""
     for node in region.nodes_of(Kind.IDENTITY):
         if node.args and isinstance(node.args[0], fx.Node):
             node.replace_all_uses_with(node.args[0])
             region.graph.erase_node(node)
+    remove_unused_reads(region)
 
 
 def remove_unused_reads(region: Region) -> None:
@@ -27,10 +24,3 @@ def remove_unused_reads(region: Region) -> None:
     for node in reversed(region.graph.nodes):
         if not node.users and (node.op == "get_attr" or region.kind(node) is Kind.METADATA):
             region.graph.erase_node(node)
-
-
-def simplify(region: Region) -> None:
-    """Run all the passes of this file."""
-    bind_arguments(region)
-    remove_identities(region)
-    remove_unused_reads(region)

@@ -25,7 +25,6 @@ class Factor:
 
 
 def factors_of(region: Region) -> dict[fx.Node, Factor]:
-    """Return the factor of each node that can carry one."""
     layers = {each for each in region.called_modules() if isinstance(each, QuantizedLayer)}
     found: dict[fx.Node, Factor] = {}
     for node, operands in carriers(region, layers).items():

@@ -144,7 +144,9 @@ def _fingerprint(value: object, names: frozenset[str], depth: int) -> object:
     if isinstance(value, types.MethodType):
         value = value.__func__
     if isinstance(value, types.FunctionType):
-        return _FUNCTION, value.__qualname__, value.__code__.co_firstlineno, _closed_over(value)
+        cells = (value.__closure__ or ()) if "<lambda>" in value.__qualname__ else ()
+        closed_over = [cell.cell_contents for cell in cells if type(cell.cell_contents) in LITERALS]
+        return _FUNCTION, value.__qualname__, value.__code__.co_firstlineno, closed_over
     if isinstance(value, type | types.ModuleType | types.BuiltinFunctionType):
         return value.__name__
     if isinstance(value, enum.Enum | torch.dtype | torch.device | np.generic | slice | range):
@@ -163,10 +165,3 @@ def _fingerprint(value: object, names: frozenset[str], depth: int) -> object:
     elif hasattr(value, "__dict__"):
         parts = [item for name, item in value.__dict__.items() if name in names or name.lstrip("_") in names]
     return type(value).__name__, [_fingerprint(each, names, depth - 1) for each in parts] if depth else []
-
-
-def _closed_over(function: types.FunctionType) -> list[object]:
-    if "<lambda>" not in function.__qualname__:
-        return []
-    values = [cell.cell_contents for cell in function.__closure__ or ()]
-    return [each for each in values if type(each) in LITERALS]

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator
 
 from torch import fx, nn
 
-from fxquant.graph.ops import module_op
+from fxquant.graph.ops import is_primitive, module_op
 from fxquant.graph.origin import origins_in
-from fxquant.graph.primitives import is_primitive
 from fxquant.graph.program import graph_module
 from fxquant.graph.region import Region
 from fxquant.graph.sync.live_region import Link, LiveRegion
@@ -23,7 +22,7 @@ def install_regions(
     regions: list[Region], exposed: set[nn.Module], plan_again: Callable[[Region], Callable[[LiveRegion], None]]
 ) -> None:
     """Make each region's module run its graph. ``plan_again(region)`` returns the function that will update it."""
-    users: dict[nn.Module, list[LiveRegion]] = defaultdict(list)
+    users: dict[nn.Module, set[LiveRegion]] = defaultdict(set)
     for region in regions:
         root, live = region.module, LiveRegion(region, plan_again(region))
         mixin: type[TracedForward] = TracedForward
@@ -36,8 +35,8 @@ def install_regions(
         live = vars(region.module)["_live"]
         install(live, region, exposed)
         for node in region.nodes_of(*LAYERS):
-            if (layer := region.called(node)) is not None and live not in users[layer]:
-                users[layer].append(live)
+            if (layer := region.called(node)) is not None:
+                users[layer].add(live)
     for lives in users.values():
         for live in lives:
             live.shared |= len(lives) > 1
@@ -53,18 +52,13 @@ def install(live: LiveRegion, region: Region, exposed: set[nn.Module]) -> None:
     with_functions = {origin.module for origin, _ in origins_in(region.graph) if origin.place}
     for label, module in live.modules.items():
         link = vars(module).get("_link")
-        if module in live.opaque and not isinstance(module, QuantizedLayer):
-            continue
-        if link is not None and link.live is not live:
+        is_layer, in_graph = isinstance(module, QuantizedLayer), module in region.reads.called
+        if (module in live.opaque and not is_layer) or (link is not None and link.live is not live):
             continue
         has_code = not is_primitive(module) and user_class(module).forward is not nn.Module.forward
-        in_graph = module in region.reads.called
-        if isinstance(module, QuantizedLayer) and in_graph:
-            vars(module)["_link"] = Link(live, label, module in exposed)
-        elif in_graph and (
-            has_code or (label in with_functions and module_op(module))
-        ):  # The latter: a patch embedding.
-            if not isinstance(module, Part):
+        became_functions = label in with_functions and module_op(module)  # As a patch embedding does.
+        if in_graph and (is_layer or has_code or became_functions):
+            if not is_layer and not isinstance(module, Part):
                 extend(module, Part, _methods(region, label))
             vars(module)["_link"] = Link(live, label, module in exposed)
         elif link is not None:

@@ -18,15 +18,14 @@ from torch.fx.node import Argument
 from torch.nn.modules import module as torch_module
 
 from fxquant.errors import ConfigError
-from fxquant.graph.ops import module_op
+from fxquant.graph.cpython import Untraceable
+from fxquant.graph.ops import is_primitive, module_op
 from fxquant.graph.origin import origin_of, origins_in
-from fxquant.graph.primitives import is_primitive
 from fxquant.graph.program import Program, lowered
 from fxquant.graph.region import Reads, Region
-from fxquant.graph.sync.arguments import Arguments
 from fxquant.graph.sync.guards import Guards
-from fxquant.graph.sync.variants import WHOLE, Scope, is_product, quantized_steps, transplant
-from fxquant.graph.tracing.obstacles import Obstacle, Untraceable
+from fxquant.graph.sync.variants import WHOLE, Arguments, Scope, is_product, quantized_steps, transplant
+from fxquant.graph.tracing.soundness import Obstacle
 from fxquant.graph.tracing.tracer import Args, Kwargs, SoundTracer
 from fxquant.graph.untraced.products import in_untraced_code, paused
 from fxquant.nn.layer import QuantizedLayer
@@ -299,7 +298,7 @@ class LiveRegion:
         obstacles = {each: Obstacle("") for each in present if "forward" in vars(each) and each is not self.root}
         # A module that is new may have been made to run in any way, so it is called as it is.
         not_inlined = {*hooked, *(each for each in present if each not in labels)}
-        tracer = SoundTracer(self.root, self._is_leaf, obstacles, not_inlined, labels)
+        tracer = SoundTracer(self.root, lambda m: m in self.opaque or is_primitive(m), obstacles, not_inlined, labels)
         try:
             if arguments is None:
                 graph = tracer.trace_forward(self.concrete_args)
@@ -318,9 +317,6 @@ class LiveRegion:
             elif module is self.modules[scope.module]:
                 _call_through(node, call_unhooked)
         return _Variant(Program(graph, lowered(variant)), Guards(tracer.reads))
-
-    def _is_leaf(self, module: nn.Module) -> bool:
-        return module in self.opaque or is_primitive(module)
 
     def _check_python(self, scope: Scope, obstacle: Obstacle) -> None:
         """Raise or warn if running the code of ``scope`` as Python loses some of the graph's quantizers."""

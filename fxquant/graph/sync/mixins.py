@@ -3,7 +3,6 @@
 import functools
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -126,23 +125,13 @@ class TracedSequential(TracedModule):
             return nn.Sequential(OrderedDict(own[index]))  # type: ignore[arg-type]
         return list(self)[index]
 
-    def __setitem__(self, index: int, module: nn.Module) -> None:
-        with _without_inserted(self):
-            super().__setitem__(index, module)  # type: ignore[misc]
+    def _edit(self, method: str, *args: object, **kwargs: object) -> object:
+        inserted = {name: self._modules.pop(name) for name, each in list(self._modules.items()) if is_inserted(each)}
+        try:
+            return getattr(super(), method)(*args, **kwargs)
+        finally:
+            self._modules.update(inserted)
 
-    def __delitem__(self, index: int | slice) -> None:
-        with _without_inserted(self):
-            super().__delitem__(index)  # type: ignore[misc]
-
-    def insert(self, index: int, module: nn.Module) -> nn.Module:
-        with _without_inserted(self):
-            return super().insert(index, module)  # type: ignore[misc]
-
-
-@contextmanager
-def _without_inserted(module: nn.Module) -> Iterator[None]:
-    inserted = {name: module._modules.pop(name) for name, each in list(module._modules.items()) if is_inserted(each)}
-    try:
-        yield
-    finally:
-        module._modules.update(inserted)
+    __setitem__ = functools.partialmethod(_edit, "__setitem__")
+    __delitem__ = functools.partialmethod(_edit, "__delitem__")
+    insert = functools.partialmethod(_edit, "insert")

@@ -11,12 +11,12 @@ from torch import fx, nn
 
 from fxquant.errors import ConfigError
 from fxquant.graph import cpython
-from fxquant.graph.ops import module_op
-from fxquant.graph.primitives import CONTAINERS, defined_by_torch, is_primitive
+from fxquant.graph.cpython import Untraceable
+from fxquant.graph.ops import CONTAINERS, defined_by_torch, is_primitive, module_op
 from fxquant.graph.region import Reads, Region
 from fxquant.graph.tracing.foreign_norms import canonicalize_norms
 from fxquant.graph.tracing.graph_modules import replace_graph_modules
-from fxquant.graph.tracing.obstacles import Obstacle, Untraceable
+from fxquant.graph.tracing.soundness import Obstacle
 from fxquant.graph.tracing.tracer import SoundTracer
 from fxquant.graph.untraced.mixins import PythonForward
 from fxquant.graph.user_code import is_user_file, reachable_code
@@ -57,7 +57,9 @@ def capture(
     if trace_root is None or model in found.obstacles:
         region, _ = explorer.trace(model, concrete_args)
     else:
-        region = explorer.trace_with(model, trace_root)
+        graph = explorer.attempt(model, trace_root)
+        fixed = "a custom tracer made the graph"
+        region = None if graph is None else Region("", model, graph, reads=Reads.of_all(model), fixed=fixed)
     explorer.add(region or model)
     if model not in found.exposed:
         vars(model)["_graph_root"] = True
@@ -80,19 +82,14 @@ class Explorer:
     def trace(self, module: nn.Module, concrete_args: Mapping[str, object]) -> tuple[Region | None, Reads]:
         """Return the region of a module's forward if it can be traced, and in any case what was read in trying."""
         tracer = SoundTracer(module, self._is_leaf, self.found.obstacles)
-        graph = self._attempt(module, lambda _: tracer.trace_forward(concrete_args))
+        graph = self.attempt(module, lambda _: tracer.trace_forward(concrete_args))
         if graph is None:
             return None, tracer.reads
         path = self.found.paths[module]
         return Region(path, module, graph, reads=tracer.reads, concrete_args=concrete_args), tracer.reads
 
-    def trace_with(self, model: nn.Module, trace: Trace) -> Region | None:
-        """Return the region that the user's own tracer makes of the model, if it succeeds."""
-        if (graph := self._attempt(model, trace)) is None:
-            return None
-        return Region("", model, graph, reads=Reads.of_all(model), fixed="a custom tracer made the graph")
-
-    def _attempt(self, module: nn.Module, trace: Trace) -> fx.Graph | None:
+    def attempt(self, module: nn.Module, trace: Trace) -> fx.Graph | None:
+        """Return ``trace(module)``, or record the obstacle and return None."""
         if module in self.found.obstacles:
             return None
         try:

@@ -32,7 +32,6 @@ copyreg.pickle(_GraphClass, lambda cls: (_graph_class, (cls.__name__, cls.progra
 
 
 def replace_graph_modules(model: nn.Module) -> None:
-    """Change the class of each GraphModule in ``model`` that has not been prepared, in place."""
     for module in model.modules():
         if isinstance(module, fx.GraphModule) and "_live" not in vars(module):
             state = vars(module)

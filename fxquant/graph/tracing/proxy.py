@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, NoReturn
 from torch import fx
 
 from fxquant.graph import cpython
+from fxquant.graph.cpython import Untraceable
 from fxquant.graph.ops import IN_PLACE_ARITHMETIC, augmented, unpack
-from fxquant.graph.tracing.obstacles import Untraceable
 
 if TYPE_CHECKING:
     from fxquant.graph.tracing.tracer import SoundTracer
@@ -22,7 +22,8 @@ class Value(fx.Proxy):
     def __getattr__(self, name: str) -> object:  # type: ignore[override]
         if name.startswith("__") and name.endswith("__"):
             raise AttributeError(name)
-        return self.tracer.attribute(self, name, cpython.is_getting_with_default(cpython.caller()))
+        self.tracer.monitor.check_attribute(cpython.caller(), self, name)
+        return self.tracer.attribute(self, name)
 
     def __bool__(self) -> bool:
         frame = cpython.caller()

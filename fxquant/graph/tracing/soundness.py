@@ -4,29 +4,32 @@ A graph would keep one side of ``if mask is None``, drop a side effect, and repe
 gradient mode that it met while it was traced. A forward that does any of these stays Python.
 """
 
+import inspect
+import os
 import random
 import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import CodeType
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
 
 import numpy.random
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from fxquant.graph import cpython
+from fxquant.graph.cpython import STORES, TESTS_PART, Function, Untraceable
 from fxquant.graph.ops import is_random
 from fxquant.graph.region import LITERALS, Reads
-from fxquant.graph.tracing.obstacles import Untraceable
 from fxquant.graph.user_code import is_user_file
 
-STORES = "it stores a value outside the call"
 SWITCHES_MODE = "it switches gradients or autocast"
 _DRAWS = "it draws random numbers"
-_TESTS_PART = "it tests whether an item or an attribute is present, or which object it is"
 _REFUSED_CODE = {
     nn.Module.__setattr__.__code__: STORES,
     nn.Module.register_buffer.__code__: STORES,
@@ -46,8 +49,25 @@ _REFUSED_OBJECTS = {id(each): _DRAWS for each in (random, numpy.random, secrets)
 }
 _GENERATORS = (random.Random, numpy.random.Generator, numpy.random.RandomState, torch.Generator)
 _GLOBAL_GENERATORS = {id(getattr(each, "__self__", each)) for each in (random.random, numpy.random.rand)}
-_TENSOR = torch.empty(0)
 _as_in_format1 = ContextVar("as_in_format1", default=False)
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """Why a forward stays Python, and where in the source."""
+
+    reason: str
+    location: str = ""
+
+    @classmethod
+    def from_error(cls, error: BaseException, module: nn.Module) -> "Obstacle":
+        """Describe the error that ended the trace of ``module``."""
+        reason = str(error) if isinstance(error, Untraceable) else f"tracing it fails: {error}".split("\n")[0]
+        frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+        frames = [(code, line) for code, line in frames if is_user_file(code.co_filename)]
+        if not frames and (code := getattr(inspect.unwrap(type(module).forward), "__code__", None)):
+            frames = [(code, code.co_firstlineno)]
+        return cls(reason, f"{os.path.basename(frames[-1][0].co_filename)}:{frames[-1][1]}" if frames else "")
 
 
 @contextmanager
@@ -62,7 +82,7 @@ def tracing_as_in_format1() -> Iterator[None]:
 
 def format1_may_have_traced(reason: str) -> bool:
     """Return whether ``tracing_as_in_format1`` may trace a forward that stays Python for this reason."""
-    return reason == _TESTS_PART or reason in _REFUSED_OBJECTS.values()
+    return reason == TESTS_PART or reason in _REFUSED_OBJECTS.values()
 
 
 def refuse_changing_state(value: object) -> None:
@@ -85,11 +105,7 @@ class RefusingDraws(TorchFunctionMode):
     """Refuses a draw from torch's generators that has no proxy among its arguments, and so would not become a node."""
 
     def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
+        self, func: Function, types: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
     ) -> object:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         draws = is_random(name) or "dropout" in name
@@ -100,43 +116,57 @@ class RefusingDraws(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-class SoundnessMonitor(cpython.Monitor):
-    """Refuses what a graph cannot hold, and adds to ``reads`` the globals and names that the forward uses."""
+def monitor(is_tensor: Callable[[fx.Proxy], bool], reads: Reads) -> cpython.Monitor:
+    """Return a monitor that refuses what a graph cannot hold, and adds to ``reads`` the globals and names used."""
 
-    def __init__(self, is_tensor: Callable[[fx.Proxy], bool], reads: Reads) -> None:
-        super().__init__()
-        self.is_tensor, self.reads = is_tensor, reads
-
-    def on_call(self, code: CodeType) -> None:
+    def on_call(frame: FrameType) -> None:
+        code = frame.f_code
         if is_user_file(code.co_filename):
             if code.co_name == "forward" and not torch.is_grad_enabled():  # Function.apply turns gradients off.
                 is_method = code.co_varnames[:1] == ("self",)
                 raise Untraceable(SWITCHES_MODE if is_method else "it calls a custom autograd Function")
-            self.reads.names.update(code.co_names, (each for each in code.co_consts if type(each) is str))
-        elif cpython.is_checkpoint(code):
+            reads.names.update(code.co_names, (each for each in code.co_consts if type(each) is str))
+        elif cpython.is_checkpoint(frame):
             raise Untraceable("it uses activation checkpointing")
         elif code in _REFUSED_CODE:
             raise Untraceable(_REFUSED_CODE[code])
 
-    def on_store(self) -> None:
-        raise Untraceable(STORES)
-
-    def on_test(self, value: fx.Proxy, of_type: bool, indirect: bool) -> None:
-        if (indirect and _as_in_format1.get()) or (not of_type and self.is_tensor(value)):
-            return
-        raise Untraceable(_TESTS_PART if indirect else "it tests whether an argument is None, or of some type")
-
-    def on_default(self, value: fx.Proxy, name: str) -> None:
-        """Handle ``getattr(value, name, default)``, whose default a graph would lose."""
-        if not (_as_in_format1.get() or (self.is_tensor(value) and hasattr(_TENSOR, name))):
-            raise Untraceable(_TESTS_PART)
-
-    def on_read(self, value: object, global_path: tuple[str, ...] | None) -> None:
+    def on_read(value: object, global_path: tuple[str, ...] | None) -> None:
         refuse_changing_state(value)
         if global_path and type(value) in LITERALS:
-            self.reads.settings[global_path] = None
+            reads.settings[global_path] = None
 
-    def example_of(self, value: fx.Proxy) -> object:
-        if not self.is_tensor(value):
-            raise Untraceable("it tests the type of an argument")
-        return _TENSOR
+    return cpython.Monitor(is_tensor, on_call, on_read, checks_parts=not _as_in_format1.get())
+
+
+class ContainerSnapshot:
+    """The contents, at one moment, of the containers among ``values`` and of those nested in them."""
+
+    def __init__(self, values: Iterable[object]) -> None:
+        self.saved: list[tuple[Any, Any]] = []  # Each container, with a copy of its contents.
+        self._collect(tuple(values), depth=4)
+
+    def _collect(self, value: object, depth: int) -> None:
+        if isinstance(value, list | dict | set):
+            self.saved.append((value, dict(value) if isinstance(value, dict) else list(value)))
+        if depth and isinstance(value, list | tuple | dict):
+            for item in _items(value):
+                if not isinstance(item, int | float | str | Tensor):
+                    self._collect(item, depth - 1)
+
+    def changed(self) -> bool:
+        return any(_differ(now, then) for now, then in self.saved)
+
+    def restore(self) -> None:
+        for now, then in self.saved:
+            if _differ(now, then):
+                now.clear()
+                (now.extend if isinstance(now, list) else now.update)(then)
+
+
+def _items(container: Iterable[object]) -> Iterable[object]:
+    return container.values() if isinstance(container, dict) else container
+
+
+def _differ(first: Iterable[object], second: Iterable[object]) -> bool:
+    return list(map(id, _items(first))) != list(map(id, _items(second)))

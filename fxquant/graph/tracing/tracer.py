@@ -18,14 +18,14 @@ from torch.utils import _pytree as pytree
 
 from fxquant.errors import ConfigError, unknown
 from fxquant.graph import cpython
+from fxquant.graph.cpython import Untraceable
 from fxquant.graph.ops import module_op
 from fxquant.graph.origin import MethodCall, Origin
 from fxquant.graph.region import LITERALS, Reads, Region
 from fxquant.graph.tracing import soundness
-from fxquant.graph.tracing.containers import ContainerSnapshot
 from fxquant.graph.tracing.isolation import isolated
-from fxquant.graph.tracing.obstacles import Obstacle, Untraceable
 from fxquant.graph.tracing.proxy import Member, StaleItem, Value
+from fxquant.graph.tracing.soundness import ContainerSnapshot, Obstacle
 from fxquant.graph.user_code import is_user_file, user_code
 from fxquant.kinds import ALIASING
 from fxquant.nn.layer import QuantizedLayer
@@ -55,6 +55,8 @@ class SoundTracer(fx.Tracer):
     although they could be traced. ``labels`` names the modules in origins, if not by their paths.
     """
 
+    _checks_itself = True
+
     def __init__(
         self,
         root: nn.Module,
@@ -72,11 +74,10 @@ class SoundTracer(fx.Tracer):
         self._numbers = itertools.count()
         self._constants: dict[str, Tensor] = {}
         self.reads = Reads()
-        self._monitor = soundness.SoundnessMonitor(lambda value: self._region().is_tensor(value.node), self.reads)
+        self.monitor = soundness.monitor(lambda value: self._region().is_tensor(value.node), self.reads)
 
     def trace_forward(self, concrete_args: Mapping[str, object]) -> fx.Graph:
         """Return the graph of the root's forward, with the same signature."""
-        _require_self_check()
         return self._trace(self._root, "forward", functools.partial(self._placeholders, concrete_args))
 
     def trace_call(
@@ -89,12 +90,14 @@ class SoundTracer(fx.Tracer):
             proxy.node.meta["is_tensor"] = is_tensor
             return proxy
 
-        _require_self_check()
         return self._trace(module, method, lambda: arguments(new_input))
 
     def _trace(self, module: nn.Module, method: str, arguments: Callable[[], tuple[Args, Kwargs]]) -> fx.Graph:
+        if self._checks_itself and not _passes_self_check():
+            raise Untraceable(f"tracing is not reliable with {cpython.VERSIONS}")
         self._entry = module, method, arguments
-        graph = isolated(self, lambda: self.trace(getattr(user_class(module), method)), self._monitor.cancel)
+        function = getattr(user_class(module), method)
+        graph = isolated(self, lambda: self.trace(function), lambda: setattr(self.monitor, "cancelled", True))
         for name, constant in self._constants.items():
             self._root.register_buffer(name, constant, persistent=False)
         for node in graph.nodes:
@@ -112,7 +115,6 @@ class SoundTracer(fx.Tracer):
         return Region("", self._root, self.graph)
 
     def label(self, module: nn.Module) -> str:
-        """Return the name that origins give to a module."""
         return self._labels.get(module, f"<new> {self._paths[module]}")
 
     def create_args_for_root(
@@ -124,7 +126,7 @@ class SoundTracer(fx.Tracer):
         self.reads.attributes[module, method] = None
 
         def call() -> object:
-            with self._monitor.active(self._read), soundness.RefusingDraws(), self.inside(module, method, args, kwargs):
+            with self.monitor.active(self._read), soundness.RefusingDraws(), self.inside(module, method, args, kwargs):
                 if method == "forward" and (module_op(module) or isinstance(module, QuantizedLayer)):
                     return self.create_proxy("call_module", self._paths[module], args, kwargs)
                 given = ContainerSnapshot((args, tuple(kwargs.values())))
@@ -178,10 +180,8 @@ class SoundTracer(fx.Tracer):
             return self.create_proxy("get_attr", self._tensor_names[id(attr_val)], (), {})
         return attr_val
 
-    def attribute(self, value: Value, name: str, has_default: bool) -> object:
+    def attribute(self, value: Value, name: str) -> object:
         """Return ``value.name``. The shape of a parameter is read now, so that code may branch on it."""
-        if has_default:
-            self._monitor.on_default(value, name)
         if name in ("shape", "size", "ndim", "dim") and type(value) is Value and value.node.op == "get_attr":
             parameter = self._region().fetch(value.node)
             if isinstance(parameter, nn.Parameter):
@@ -189,7 +189,7 @@ class SoundTracer(fx.Tracer):
                 self.reads.shapes[self._root.get_submodule(path), own_name] = None
                 return getattr(parameter, name)
         member = Member(value, name)
-        self._monitor.note_proxy(member)
+        self.monitor.note_proxy(member)
         return member
 
     @contextmanager
@@ -230,7 +230,7 @@ class SoundTracer(fx.Tracer):
                     return inlined
                 outline = [] if given.changed() else [pytree.tree_map(self._outlined, inlined)]
             except (Exception, Untraceable) as error:
-                self._monitor.resume()
+                self.monitor.resume()
                 self._obstacles[m] = Obstacle.from_error(error, m)
             given.restore()
             while (newest := next(iter(reversed(self.graph.nodes)))) is not last:
@@ -247,18 +247,16 @@ class SoundTracer(fx.Tracer):
         return result
 
     def _outlined(self, value: object) -> object:
-        is_computed = type(value) is Value or type(value) is Member
-        return _Computed(self._monitor.is_tensor(value)) if is_computed else value  # type: ignore[arg-type]
+        return _Computed(self.monitor.is_tensor(value)) if type(value) is Value or type(value) is Member else value
 
     def _mark_stale(self, given: ContainerSnapshot) -> None:
         """Make the items of the containers that untraced code has received unreadable for the rest of the trace."""
         for container, _ in given.saved:
             if not container:
                 raise Untraceable("it passes an empty list or dict to untraced code, which may fill it")
-            if not isinstance(container, set):
-                for key in list(container) if isinstance(container, dict) else range(len(container)):
-                    if isinstance(container[key], Value):
-                        container[key] = StaleItem(self)
+            for key in list(container) if isinstance(container, dict) else range(len(container)):
+                if isinstance(container[key], Value):
+                    container[key] = StaleItem(self)
 
     def _check_modes(self) -> None:
         if soundness.grad_and_autocast_state() != self._modes:
@@ -274,7 +272,7 @@ class SoundTracer(fx.Tracer):
         written = kwargs.get("out", args[0] if args and self._region().is_in_place(proxy.node) else None)
         if isinstance(written, Tensor) and id(written) not in self._tensor_names:
             raise Untraceable("it writes into a tensor that it made from constants")
-        self._monitor.note_proxy(proxy)
+        self.monitor.note_proxy(proxy)
         return proxy
 
     def create_node(self, kind: str, target: Target, *args: Any, **kwargs: Any) -> fx.Node:
@@ -359,19 +357,15 @@ def _part_of(result: fx.Proxy, keys: pytree.KeyPath, leaf: object) -> object:
     return result
 
 
-def _require_self_check() -> None:
-    if not _passes_self_check():
-        raise Untraceable(f"tracing is not reliable with {cpython.VERSIONS}")
-
-
 @functools.cache
 def _passes_self_check() -> bool:
     """Return whether the tracer judges the samples of ``cpython.py`` rightly, and warn if not."""
 
     def is_traceable(sample: nn.Module) -> bool:
         tracer = SoundTracer(sample, lambda _: False, {})
+        tracer._checks_itself = False
         try:
-            tracer._trace(sample, "forward", functools.partial(tracer._placeholders, {}))
+            tracer.trace_forward({})
         except (Exception, Untraceable):
             return False
         return True

@@ -41,7 +41,6 @@ def digest(content: str | bytes) -> int:
 
 
 def function_digest(name: str) -> int:
-    """Return the digest of a function's name."""
     return digest(name.strip("<>_"))
 
 
@@ -104,5 +103,4 @@ def to_tensor(place: Place) -> Tensor:
 
 
 def from_tensor(tensor: Tensor) -> Place:
-    """Return the place that ``to_tensor`` has stored."""
     return tuple(Step(*map(round, row)) for row in tensor.tolist() if row[0])

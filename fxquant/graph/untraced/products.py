@@ -1,7 +1,7 @@
 """Finds the convolutions and matrix products of untraced code while it runs.
 
 A torch function mode looks each call up in the op table. It hands each product to the ``Sites`` of the module whose
-method is running, which hold the quantizers of that module's call sites (``custom_quantizer/sites.py``).
+method is running, which hold the quantizers of that module's call sites (``custom_quantizer/call_sites/``).
 """
 
 import functools
@@ -18,8 +18,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fxquant.errors import ConfigError
 from fxquant.graph import cpython
-from fxquant.graph.cpython import Function
+from fxquant.graph.cpython import Function, is_checkpoint
 from fxquant.graph.ops import CASTS, ITEM_ASSIGNMENTS, function_op
 from fxquant.graph.untraced.places import DEPTH, Place, Step, digest, function_digest, step_of
 from fxquant.graph.user_code import GRAPH_CODE, is_user_file
@@ -80,7 +81,6 @@ class _ProductMode(TorchFunctionMode):
         self._constants: dict[int, tuple[weakref.ref[Tensor], Source]] = {}
 
     def source_of(self, value: object) -> Source | None:
-        """Return the source of ``value`` if it is a constant."""
         if self._pending is not None:
             pending, self._pending = self._pending, None
             self.add_constants(pending())
@@ -104,13 +104,7 @@ class _ProductMode(TorchFunctionMode):
         if _thread.mode is not self:
             return func(*args, **kwargs)
         if func is F.multi_head_attention_forward:
-            cpython.require_attention_body()
-            self.inner_calls = 0
-            try:
-                with self:
-                    return cpython.attention_body(*args, **kwargs)
-            finally:
-                self.inner_calls = None
+            return self._attend(args, kwargs)
         if func in _BACKWARD:  # torch has taken the mode off its stack, and a checkpoint may start another.
             _thread.mode = None
             try:
@@ -130,6 +124,21 @@ class _ProductMode(TorchFunctionMode):
             elif result is inputs[0] or func in ITEM_ASSIGNMENTS:
                 del self._constants[id(inputs[0])]  # Something that depends on the input was written into it.
         return result
+
+    def _attend(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        if self.inner_calls is None:  # Otherwise torch has handed the function back whole.
+            self.inner_calls = 0
+            try:
+                with self:
+                    result = cpython.attention_body(*args, **kwargs)
+                if self.inner_calls:
+                    return result
+            finally:
+                self.inner_calls = None
+        raise ConfigError(
+            f"With {cpython.VERSIONS}, fxquant cannot quantize nn.MultiheadAttention. "
+            "Use F.scaled_dot_product_attention in its place."
+        )
 
 
 def _tensors(values: Iterable[object]) -> list[Tensor]:
@@ -209,11 +218,6 @@ def running_frames(past_methods: bool = False) -> Iterator[FrameType]:
         if (code is _run_in_mode.__code__ and not past_methods) or code.co_filename.startswith(GRAPH_CODE):
             return
         yield frame
-
-
-def is_checkpoint(frame: FrameType) -> bool:
-    """Return whether a frame belongs to ``torch.utils.checkpoint``."""
-    return cpython.is_checkpoint(frame.f_code)
 
 
 def running_call() -> Call:
