@@ -16,7 +16,7 @@ import statistics
 import time
 import warnings
 from collections import defaultdict
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from unittest import mock
 
 import timm
@@ -99,7 +99,7 @@ def paths_used_by(run):
 
 
 def without(name, function):
-    with left_out(*{name} - {NOTHING}):
+    with nullcontext() if name == NOTHING else left_out(name):
         return function()
 
 

@@ -7,6 +7,7 @@ its kernel takes.
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import NamedTuple
@@ -15,7 +16,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxquant.accel.activations import BOUNDS
 from fxquant.accel.codes import Codes, decode
 from fxquant.accel.conditions import has_constant_operands, may_skip, only_rounds
 from fxquant.accel.layouts import is_channels_last
@@ -30,6 +30,10 @@ from fxquant.utils.lowering import lowerable
 # additions, and the names of the activations.
 Steps = tuple[tuple[str, nn.Module | None], ...]
 ADDITIONS = {"add": operator.add, "iadd": operator.iadd}
+# The activations that kernels can apply, by their names in torch.nn.functional. Some only clamp to bounds.
+ACTIVATIONS: dict[type, str] = {nn.ReLU: "relu", nn.ReLU6: "relu6", nn.SiLU: "silu", nn.Hardswish: "hardswish"}
+BOUNDS = {None: (-math.inf, math.inf), "relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
+Activation = Tensor | str
 # The function that runs the steps. It takes the other operand of the addition, or None if there is no addition.
 Finish = Callable[[object], Tensor | Codes]
 
@@ -95,6 +99,19 @@ def fits_kernel(y: Tensor) -> bool:
     """Return whether the fused kernels can take a layer's result as rows of channels."""
     dense = y.is_contiguous(memory_format=torch.channels_last)
     return dense and y.dtype == torch.float32 and y.is_cpu and y.numel() > y.shape[1] > 1
+
+
+@functools.cache
+def for_kernel(name: str | None, device: torch.device) -> Activation:
+    """Return the name of a smooth activation, or the two bounds of one that clamps: those share one compilation."""
+    if name is not None and name not in BOUNDS:
+        return name
+    with torch.inference_mode(False):
+        return torch.tensor(BOUNDS[name], dtype=torch.float32, device=device)
+
+
+def activated(z: Tensor, activation: Activation) -> Tensor:
+    return getattr(F, activation)(z) if isinstance(activation, str) else z.clamp(activation[0], activation[1])
 
 
 def split_steps(steps: Steps, y: Tensor | None = None, other: object = None) -> tuple[Fused, Steps]:

@@ -9,11 +9,10 @@ from collections.abc import Callable
 import torch
 from torch import fx, nn
 
-from fxquant.accel.activations import NAMES
-from fxquant.accel.chains import ADDITIONS, finish_chain, start_chain
+from fxquant.accel.chains import ACTIVATIONS, ADDITIONS, finish_chain, start_chain
 from fxquant.fake_quantize import FakeQuantize
+from fxquant.graph.ops import iadd
 from fxquant.graph.program import copy_graph, faster_graph
-from fxquant.graph.proxy import iadd
 from fxquant.graph.region import Region
 from fxquant.kinds import Kind
 from fxquant.nn import QuantizedLayer
@@ -39,11 +38,10 @@ def module_node(node: fx.Node) -> fx.Node | None:
 
 def call_after(node: fx.Node, function: Callable[..., object]) -> None:
     """Replace the result of ``node`` by ``function(result, its module or None, *its arguments)``."""
-    module, readers = module_node(node), list(node.users)
-    with node.graph.inserting_after(node):
-        replacement = node.graph.call_function(function, (node, module, *node.args), dict(node.kwargs))
-    for reader in readers:
-        reader.replace_input_with(node, replacement)
+    if node.args and isinstance(node.args[0], fx.Node):
+        with node.graph.inserting_after(node):
+            result = node.graph.call_function(function, (node, module_node(node), *node.args), dict(node.kwargs))
+        node.replace_all_uses_with(result, lambda reader: reader is not result)
 
 
 @lowers(faster_graph, when=None)
@@ -96,7 +94,7 @@ def _role(region: Region, node: fx.Node, before: fx.Node) -> str | None:
         return "round" if isinstance(module, FakeQuantize) else "range"
     if isinstance(module, nn.ReLU6) and kind is not Kind.RELU6:
         return None
-    return "identity" if type(module) is nn.Identity else NAMES.get(type(module))
+    return "identity" if type(module) is nn.Identity else ACTIVATIONS.get(type(module))
 
 
 def _feeds_only_chains(steps: dict[fx.Node, str], starts: set[fx.Node]) -> bool:

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fxquant.fake_quantize.rounding import Context, round_values
-from fxquant.scheme import Grid
+from fxquant.fake_quantize.rounding import Context
 
 _State = TypeVar("_State")
 MIN_ELEMENTS = 1 << 17  # Recomputing fewer elements than this costs more in calls than the memory is worth.
@@ -30,7 +29,7 @@ class StandIn(NamedTuple):
     """What an autograd function saves in place of a tensor."""
 
     recomputation: Recomputation
-    link: Tensor  # Gives the recomputed tensor its place in the autograd graph, for second derivatives.
+    link: Tensor  # Zeros in no memory. Added to the recomputed tensor, they connect it for second derivatives.
 
 
 class SavingContext(Context[_State], Protocol):
@@ -53,11 +52,6 @@ def recomputable(result: Tensor, function: Callable[..., Tensor], *inputs: Tenso
     return result
 
 
-def recomputable_by_rounding(result: Tensor, x: Tensor | Recomputation, grid: Grid) -> Tensor:
-    function = functools.partial(round_values, codes=(grid.quant_min, grid.quant_max, grid.axis))
-    return recomputable(result, function, x, grid.scale, grid.zero_point)
-
-
 def recomputation_of(x: Tensor | None) -> Recomputation | None:
     """Return how to recompute ``x``, or None if that is not known or ``x`` has been written to since."""
     if x is None or not (x.requires_grad and is_large_float(x)):
@@ -71,22 +65,23 @@ def _zero(dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.zeros((), dtype=dtype, device=device)
 
 
-class _Link(torch.autograd.Function):
-    """Returns zeros that take no memory and pass their gradient to the given tensor."""
+class StraightThrough(torch.autograd.Function):
+    """Returns a result that was computed outside autograd, and passes its gradient to ``x``."""
 
     @staticmethod
-    def forward(ctx: object, x: Tensor) -> Tensor:
-        return _zero(x.dtype, x.device).expand(x.shape)
+    def forward(ctx: object, x: Tensor, result: tuple[Tensor]) -> Tensor:
+        return result[0].detach()
 
     @staticmethod
-    def backward(ctx: object, grad: Tensor) -> Tensor:
-        return grad
+    def backward(ctx: object, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
 
 
 def stand_in(x: Tensor | None, recomputation: Recomputation | None = None) -> StandIn | None:
     """Return what an autograd function may save in place of ``x``. Call this before that function, not inside it."""
-    recomputation = recomputation or recomputation_of(x)
-    return None if recomputation is None else StandIn(recomputation, _Link.apply(x))
+    if x is None or (recomputation := recomputation or recomputation_of(x)) is None:
+        return None
+    return StandIn(recomputation, StraightThrough.apply(x, (_zero(x.dtype, x.device).expand(x.shape),)))
 
 
 def save(ctx: SavingContext[_State], *items: Tensor | StandIn | None) -> None:

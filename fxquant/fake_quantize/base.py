@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from fxquant.fake_quantize.attributes import SchemeAttributes
 from fxquant.fake_quantize.rounding import fake_quantize, rounds_half_to_even
 from fxquant.fake_quantize.smoothing import SMOOTHING_BUFFERS, Smoothing
 from fxquant.fake_quantize.switched import Switched
@@ -18,7 +17,7 @@ from fxquant.utils.replicas import original_of, untracked
 _STEPS_BEYOND_ANY_GRID = 2.0**20
 
 
-class FakeQuantize(Switched, Smoothing, SchemeAttributes):
+class FakeQuantize(Switched, Smoothing):
     """Rounds float tensors to a grid and lets everything else through.
 
     A subclass overrides ``quantize`` and, if it keeps its step elsewhere than in ``scale``, ``grid`` and ``adopt``.

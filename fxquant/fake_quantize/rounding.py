@@ -18,7 +18,7 @@ from fxquant.scheme import Grid, QuantizeScheme, along
 from fxquant.utils.lowering import lowerable
 
 _State = TypeVar("_State")
-CodeRange = tuple[int, int, int | None]  # A grid without its tensors: quant_min, quant_max and the axis.
+_Settings = tuple[Grid, float, bool]
 
 
 class Context(Protocol[_State]):
@@ -42,10 +42,7 @@ def fake_quantize(
     """
     if not rounds_half_to_even(grid) or grid.block_size:
         return _round_in_any_format(x, grid, learned, gradient_scale)
-    codes = grid.quant_min, grid.quant_max, grid.axis
-    if not torch.is_grad_enabled():
-        return round_values(x, grid.scale, grid.zero_point, codes)
-    return _Round.apply(x, learned, grid.scale, grid.zero_point, (codes, gradient_scale, clips))
+    return _Round.apply(x, learned, grid, gradient_scale, clips) if torch.is_grad_enabled() else round_values(x, grid)
 
 
 def rounds_half_to_even(grid: Grid | QuantizeScheme) -> bool:
@@ -74,19 +71,13 @@ def gradients(x: Tensor, scale: Tensor, zero_point: Tensor, low: int, high: int,
 
 
 @lowerable
-def round_values(x: Tensor, scale: Tensor, zero_point: Tensor, codes: CodeRange) -> Tensor:
-    """Return ``rounded`` for a scale and a zero point that are vectors."""
-    low, high, axis = codes
-    return rounded(x, _broadcast(scale, axis, x), _broadcast(zero_point, axis, x), low, high)
+def round_values(x: Tensor, grid: Grid) -> Tensor:
+    return rounded(x, *_arguments(grid, x))
 
 
 @lowerable
-def round_gradients(
-    x: Tensor, scale: Tensor, zero_point: Tensor, codes: CodeRange, grad: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Return ``gradients`` for a scale and a zero point that are vectors."""
-    low, high, axis = codes
-    return gradients(x, _broadcast(scale, axis, x), _broadcast(zero_point, axis, x), low, high, grad)
+def round_gradients(x: Tensor, grid: Grid, grad: Tensor) -> tuple[Tensor, Tensor]:
+    return gradients(x, *_arguments(grid, x), grad)
 
 
 def learned_gradient(grad_scale: Tensor, sign: Tensor | None, gradient_scale: float) -> Tensor | None:
@@ -98,34 +89,32 @@ def _steps(x: Tensor, scale: Tensor) -> Tensor:
     return x / scale if x.dtype.itemsize >= 4 else x.float() / scale
 
 
-def _broadcast(values: Tensor, axis: int | None, x: Tensor) -> Tensor:
-    return values if values.numel() == 1 and x.dim() else along(values, axis, x.dim())
+def _arguments(grid: Grid, x: Tensor) -> tuple[Tensor, Tensor, int, int]:
+    scale, zero_point = grid.scale, grid.zero_point
+    if scale.numel() > 1 or not x.dim():
+        scale, zero_point = along(scale, grid.axis, x.dim()), along(zero_point, grid.axis, x.dim())
+    return scale, zero_point, grid.quant_min, grid.quant_max
 
 
 class _Round(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Context[tuple[CodeRange, float, bool]],
-        x: Tensor,
-        learned: Tensor | None,
-        scale: Tensor,
-        zero_point: Tensor,
-        options: tuple[CodeRange, float, bool],
+        ctx: Context[_Settings], x: Tensor, learned: Tensor | None, grid: Grid, gradient_scale: float, clips: bool
     ) -> Tensor:
-        codes, _, clips = ctx.state = options
-        if clips:
-            ctx.save_for_backward(x, None if learned is None else learned.sign(), scale, zero_point)
-        y = round_values(x, scale, zero_point, codes)
+        ctx.state = grid, gradient_scale, clips
+        if clips:  # The grid's tensors are saved too, so that autograd notices a write to them.
+            ctx.save_for_backward(x, None if learned is None else learned.sign(), grid.scale, grid.zero_point)
+        y = round_values(x, grid)
         # In torch 2.11, torch.compile gives zero gradients if the result is a tensor that was written in place.
         return y.clone() if torch.compiler.is_compiling() else y
 
     @staticmethod
-    def backward(ctx: Context[tuple[CodeRange, float, bool]], grad: Tensor) -> tuple[Tensor | None, ...]:
-        codes, gradient_scale, clips = ctx.state
+    def backward(ctx: Context[_Settings], grad: Tensor) -> tuple[Tensor | None, ...]:
+        grid, gradient_scale, clips = ctx.state
         if not clips:
             return grad, None, None, None, None
-        x, sign, scale, zero_point = ctx.saved_tensors
-        grad, grad_scale = round_gradients(x.detach(), scale, zero_point, codes, grad)
+        x, sign, *_ = ctx.saved_tensors
+        grad, grad_scale = round_gradients(x.detach(), grid, grad)
         return grad, learned_gradient(grad_scale, sign, gradient_scale), None, None, None
 
 

@@ -1,4 +1,4 @@
-"""A quantizer's observer, its two switches, and the bypass for masks that overrides them."""
+"""A quantizer's observer with its scheme, the two switches, and the bypass for masks that overrides them."""
 
 from typing import Any
 
@@ -7,10 +7,11 @@ from torch import Tensor
 
 from fxquant.observer.base import KeepsPrecision, Observer
 from fxquant.observer.masks import Masks
+from fxquant.scheme import QuantizeScheme
 
 
 class Switched(KeepsPrecision):
-    """The part of a fake quantizer that decides whether a call observes its input, and whether it rounds it.
+    """The part of a fake quantizer that holds the observer, and decides whether a call observes and whether it rounds.
 
     The switches ``observing`` and ``quantizing`` are Python attributes, since reading a buffer would stall a GPU.
     The ``observer_enabled`` and ``fake_quant_enabled`` buffers carry them into and out of state dicts.
@@ -34,6 +35,41 @@ class Switched(KeepsPrecision):
         self.register_buffer("mask_seen", None, persistent=False)
         self.register_buffer("observer_enabled", torch.ones(1, dtype=torch.uint8))
         self.register_buffer("fake_quant_enabled", torch.ones(1, dtype=torch.uint8))
+
+    @property
+    def scheme(self) -> QuantizeScheme:
+        return self.activation_post_process.scheme
+
+    @property
+    def axis(self) -> int | None:
+        return self.activation_post_process.axis
+
+    @property
+    def quant_min(self) -> int:
+        return self.scheme.quant_min
+
+    @property
+    def quant_max(self) -> int:
+        return self.scheme.quant_max
+
+    @property
+    def bitwidth(self) -> int:
+        return self.scheme.bit
+
+    @property
+    def pot_scale(self) -> bool:
+        return self.scheme.pot_scale
+
+    @property
+    def ch_axis(self) -> int:
+        """The channel axis as MQBench gives it: -1 means per tensor."""
+        return -1 if self.axis is None else self.axis
+
+    @property
+    def qscheme(self) -> torch.qscheme:
+        if self.axis is None:
+            return torch.per_tensor_symmetric if self.scheme.symmetry else torch.per_tensor_affine
+        return torch.per_channel_symmetric if self.scheme.symmetry else torch.per_channel_affine
 
     @property
     def calibrated(self) -> bool:

@@ -82,6 +82,7 @@ class FoldedWeights(QuantizedWeights):
         source: FakeQuantize | None,
         scale: Constant = None,
         shift: Constant = None,
+        *,
         fold: bool = False,
         statistics: Statistics | None = None,
     ) -> Operands:

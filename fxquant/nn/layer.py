@@ -29,18 +29,6 @@ from fxquant.utils.modules import extend
 _ACTIVATIONS = {"relu": F.relu, "relu6": F.relu6}
 
 
-def weight_axis(layer: nn.Module) -> int:
-    return layer_kind(layer).weight_axis
-
-
-def weight_shape(layer: nn.Module) -> tuple[int, ...]:
-    return layer_kind(layer).weight_shape
-
-
-def output_channels(layer: nn.Module) -> int:
-    return layer_kind(layer).output_channels
-
-
 class LayerInputs(NamedTuple):
     """All that one call computes with. The weight is read once, since a parametrization computes it at each read."""
 
@@ -79,7 +67,6 @@ class QuantizedLayer(FoldedWeights):
         *,
         planned: bool = False,
         unfused: bool = False,
-        bare: bool = False,
         source: FakeQuantize | None = None,
         scale: Constant = None,
         shift: Constant = None,
@@ -97,7 +84,7 @@ class QuantizedLayer(FoldedWeights):
         inputs = LayerInputs(input, self.weight, self.bias, source, scale, shift, output_size)
         if self.merged and input.dim() != inputs.weight.dim():
             raise ConfigError(f"The BN after {self.owner!r} normalizes another axis here. Do not merge it.")
-        if unfused or bare:
+        if unfused:
             return self._before_fused_steps(inputs)
         if not self._can_fold(inputs):
             y = self.after_operation(self._without_folding(inputs), scale, shift)

@@ -8,7 +8,7 @@ from fxquant.utils.modules import unwrap
 
 
 def outer_links(model: nn.Module) -> list[Any]:
-    """Return the links (``graph/live.py``) that lead from modules in ``model`` to a traced module outside it."""
+    """Return the links that lead from modules in ``model`` to a traced module outside it."""
     for module in list(model.modules()):
         if (live := vars(module).get("_live")) is not None and live.root is module:
             live.refresh()  # A part that was copied into the model still leads to where it came from.

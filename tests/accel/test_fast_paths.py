@@ -75,7 +75,7 @@ CASES = {
     "early_exits": Case(convolutions, calibrate, "aten::aminmax"),
     "float_product": Case(convolutions, train, "_Product"),
     "fused_evaluation": Case(rounded_in_float, evaluate, "aten::clamp"),
-    "fused_tracking": Case(convolutions, train, "_StraightThrough"),
+    "fused_tracking": Case(convolutions, train, "StraightThrough"),
     "fused_training": Case(convolutions, train, "_NormAndRound"),
     "integer_evaluation": Case(convolutions, evaluate, "onednn::qconv_pointwise", available=HAS_INT8),
     "integer_product": Case(wide, train, "onednn::qconv_pointwise", available=HAS_INT8),

@@ -6,8 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxquant.accel import chains
-from fxquant.accel.activations import Activation, activated, for_kernel
-from fxquant.accel.chains import Finish, Steps
+from fxquant.accel.chains import Activation, Finish, Steps, activated, for_kernel
 from fxquant.accel.codes import Codes
 from fxquant.accel.compiler import Kernel
 from fxquant.accel.layouts import dense_view

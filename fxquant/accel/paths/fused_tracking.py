@@ -1,13 +1,15 @@
 """Fits a tracking grid to each output channel of a weight and rounds to it, in one kernel."""
 
+import functools
+
 import torch
 from torch import Tensor
 
 from fxquant.accel.compiler import Kernel
 from fxquant.accel.layouts import dense_view, is_dense, shaped_like
-from fxquant.accel.recomputation import recomputable_by_rounding
+from fxquant.accel.recomputation import StraightThrough, recomputable
 from fxquant.accel.registry import fast_path
-from fxquant.fake_quantize.rounding import rounded, rounds_half_to_even
+from fxquant.fake_quantize.rounding import round_values, rounded, rounds_half_to_even
 from fxquant.fake_quantize.tracking import TrackingFakeQuantize, channel_extremes, fit_and_store
 from fxquant.scheme import QuantizeScheme
 from fxquant.utils.lowering import lowers
@@ -27,18 +29,6 @@ def _fit_and_round(rows: Tensor, scheme: QuantizeScheme, *buffers: Tensor) -> tu
     return rounded(rows, scale[:, None], zero_point[:, None], scheme.quant_min, scheme.quant_max), scale, zero_point
 
 
-class _StraightThrough(torch.autograd.Function):
-    """Returns a result that passes its gradient to ``x``."""
-
-    @staticmethod
-    def forward(ctx: object, x: Tensor, result: tuple[Tensor]) -> Tensor:
-        return result[0].detach()
-
-    @staticmethod
-    def backward(ctx: object, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
-
-
 @lowers(TrackingFakeQuantize.quantize, when=applies)
 def _quantize(quantizer: TrackingFakeQuantize, x: Tensor) -> Tensor:
     scheme = quantizer.scheme
@@ -48,5 +38,6 @@ def _quantize(quantizer: TrackingFakeQuantize, x: Tensor) -> Tensor:
     y = shaped_like(y, x)
     if not torch.is_grad_enabled():
         return y
-    y = _StraightThrough.apply(x, (y,))
-    return recomputable_by_rounding(y, x, scheme.grid(scale, zero_point, 0)) if x._base is None and x.is_leaf else y
+    y = StraightThrough.apply(x, (y,))
+    again = functools.partial(round_values, grid=scheme.grid(scale, zero_point, 0))
+    return recomputable(y, again, x) if x._base is None and x.is_leaf else y

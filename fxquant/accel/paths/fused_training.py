@@ -14,8 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxquant.accel import chains, recomputation
-from fxquant.accel.activations import Activation, activated, for_kernel
-from fxquant.accel.chains import Finish, Fused, Steps, run_steps
+from fxquant.accel.chains import Activation, Finish, Fused, Steps, activated, for_kernel, run_steps
 from fxquant.accel.codes import decode, encode, has_codes
 from fxquant.accel.compiler import LONG_SUM, BackwardKernel, Kernel
 from fxquant.accel.conditions import may_skip

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from fxquant.accel import chains, int8
-from fxquant.accel.activations import BOUNDS
-from fxquant.accel.chains import Finish, Steps
+from fxquant.accel.chains import BOUNDS, Finish, Steps
 from fxquant.accel.codes import Codes, encode, has_codes, highest_code, unsigned_grid
 from fxquant.accel.int8 import Epilogue
 from fxquant.accel.products import geometry_of

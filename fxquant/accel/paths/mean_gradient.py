@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from fxquant.accel.conditions import may_skip
+from fxquant.accel.conditions import may_skip, trains_on_cpu
 from fxquant.accel.graphs import call_after, graph_pass
 from fxquant.accel.registry import fast_path
 from fxquant.fake_quantize.rounding import Context
@@ -16,11 +16,8 @@ from fxquant.graph.region import Region
 
 @fast_path("mean_gradient")
 def applies(y: Tensor, module: nn.Module | None, x: Tensor) -> bool:
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"):
-        return False
-    if not all(type(each) is Tensor and each.requires_grad and each.is_cpu for each in (x, y)):
-        return False
-    return x.dim() == 4 and y.numel() == x.shape[0] * x.shape[1] and (module is None or may_skip(module))
+    whole_maps = trains_on_cpu(x) and trains_on_cpu(y) and x.dim() == 4 and y.numel() == x.shape[0] * x.shape[1]
+    return whole_maps and (module is None or may_skip(module))
 
 
 class _Mean(torch.autograd.Function):
@@ -42,7 +39,7 @@ def after_mean(y: Tensor, module: nn.Module | None, x: Tensor, *sizes: object, *
 @graph_pass
 def _follow_means(region: Region) -> None:
     for node in list(region.graph.nodes):
-        if node.args and isinstance(node.args[0], fx.Node) and _averages_maps(region, node):
+        if _averages_maps(region, node):
             call_after(node, after_mean)
 
 

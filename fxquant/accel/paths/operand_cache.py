@@ -13,7 +13,6 @@ from fxquant.accel.registry import fast_path
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.fake_quantize.smoothing import SMOOTHING_BUFFERS
 from fxquant.nn import QuantizedLayer
-from fxquant.nn.batch_norm import Statistics
 from fxquant.nn.folding import Constant
 from fxquant.nn.weights import Operands
 from fxquant.utils.lowering import lowers, reference_of
@@ -23,16 +22,9 @@ CACHE: weakref.WeakKeyDictionary[QuantizedLayer, tuple[list[object], Operands]] 
 
 @fast_path("operand_cache")
 def applies(
-    layer: QuantizedLayer,
-    weight: Tensor,
-    bias: Tensor | None,
-    source: FakeQuantize | None,
-    scale: Constant = None,
-    shift: Constant = None,
-    fold: bool = False,
-    statistics: Statistics | None = None,
+    layer: QuantizedLayer, weight: Tensor, bias: object, source: FakeQuantize | None, *_: object, **options: object
 ) -> bool:
-    return statistics is None and has_constant_operands(layer, source) and weight is layer._parameters["weight"]
+    return has_constant_operands(layer, source) and weight is layer.weight and options.keys() <= {"fold"}
 
 
 @lowers(QuantizedLayer.operands, when=applies)
@@ -41,17 +33,15 @@ def _operands(
     weight: Tensor,
     bias: Tensor | None,
     source: FakeQuantize | None,
-    scale: Constant = None,
-    shift: Constant = None,
+    *constants: Constant,
     fold: bool = False,
-    statistics: None = None,
 ) -> Operands:
     def state() -> list[object]:
-        return [weight, scale, shift, fold, *_state(layer, bias, source)]
+        return [weight, fold, *constants, *_state(layer, bias, source)]
 
     cached = CACHE.get(layer)
     if cached is None or len(now := state()) != len(cached[0]) or not all(map(_is_same, now, cached[0])):
-        operands = reference_of(QuantizedLayer.operands)(layer, weight, bias, source, scale, shift, fold)
+        operands = reference_of(QuantizedLayer.operands)(layer, weight, bias, source, *constants, fold=fold)
         cached = CACHE[layer] = [each.clone() if isinstance(each, Tensor) else each for each in state()], operands
     return cached[1]
 

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Sequence
 
 import torch.nn.functional as F
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
 from fxquant.accel.conditions import may_skip
 from fxquant.accel.graphs import call_after, graph_pass
@@ -46,9 +46,8 @@ def after_gelu(y: Tensor, module: nn.GELU | None, x: Tensor, approximate: str = 
 @graph_pass
 def _follow_steps(region: Region) -> None:
     for node in list(region.graph.nodes):
-        if node.args and isinstance(node.args[0], fx.Node):
-            cls = type(region.called(node))
-            if cls is nn.LayerNorm or node.target is F.layer_norm:
-                call_after(node, after_layer_norm)
-            elif cls is nn.GELU or node.target is F.gelu:
-                call_after(node, after_gelu)
+        cls = type(region.called(node))
+        if cls is nn.LayerNorm or node.target is F.layer_norm:
+            call_after(node, after_layer_norm)
+        elif cls is nn.GELU or node.target is F.gelu:
+            call_after(node, after_gelu)

@@ -15,13 +15,13 @@ class TransposedConv(Conv):
     weight_axis = 1
     layer: nn.modules.conv._ConvTransposeNd
 
+    def __init__(self, layer: nn.modules.conv._ConvTransposeNd) -> None:
+        super().__init__(layer)
+        self.weight_shape = layer.in_channels, layer.out_channels // layer.groups, *layer.kernel_size
+
     def run(self, x: Tensor, weight: Tensor, bias: Tensor | None, output_size: list[int] | None) -> Tensor:
         layer, dims = self.layer, self.spatial_dims
         assert not isinstance(layer.padding, str)
         stride, padding, dilation = list(layer.stride), list(layer.padding), list(layer.dilation)
         extra = layer._output_padding(x, output_size, stride, padding, list(layer.kernel_size), dims, dilation)
         return _FUNCTIONS[dims](x, weight, bias, stride, padding, extra, self.groups, dilation)
-
-    @property
-    def weight_shape(self) -> tuple[int, ...]:
-        return self.input_channels, self.output_channels // self.groups, *self.layer.kernel_size
