@@ -11,12 +11,11 @@ from fxquant.config import Config
 from fxquant.custom_quantizer.backends import BACKENDS as ParamsTable
 from fxquant.custom_quantizer.backends import Backend, BackendType, get_backend
 from fxquant.custom_quantizer.factory import FakeQuantizeDict, ObserverDict
-from fxquant.custom_quantizer.migration.format1_tracing import expect_traced_states
+from fxquant.custom_quantizer.migration.format1 import expect_traced_states
 from fxquant.custom_quantizer.pipeline import Placement, quantize_capture
 from fxquant.custom_quantizer.preparation import Preparation, is_prepared
-from fxquant.custom_quantizer.replanning.peft import follow_unloading
 from fxquant.custom_quantizer.replanning.region import Replanner
-from fxquant.custom_quantizer.replanning.whole_model import Preparer
+from fxquant.custom_quantizer.replanning.whole_model import Preparer, follow_unloading
 from fxquant.custom_quantizer.rules import LayerSettings, Rules, function_name
 from fxquant.errors import ConfigError
 from fxquant.graph.ops import module_op

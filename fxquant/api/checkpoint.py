@@ -39,10 +39,9 @@ from torch import Tensor, fx, nn
 from fxquant.api.saved_attributes import attributes_of, first_few, warn_of_differences
 from fxquant.config import QuantizerSettings
 from fxquant.custom_quantizer.backends import get_backend
-from fxquant.custom_quantizer.migration.format1_tracing import trace_as_saved
+from fxquant.custom_quantizer.migration.format1 import trace_as_saved
 from fxquant.custom_quantizer.migration.renamed_quantizers import Role, follow_roles, roles_of
-from fxquant.custom_quantizer.preparation import preparation_of
-from fxquant.custom_quantizer.replanning.current_plan import added_layers
+from fxquant.custom_quantizer.preparation import added_layers, preparation_of
 from fxquant.errors import CheckpointError, ConfigError
 from fxquant.graph.sync.install import live_regions
 from fxquant.prepare_by_platform import prepare_as_before

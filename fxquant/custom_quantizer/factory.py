@@ -12,7 +12,7 @@ from fxquant.custom_quantizer.plan import OpPlan, TensorPlan
 from fxquant.errors import ConfigError, unknown
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.fake_quantize.pairs import BoundedPairs
-from fxquant.nn import QuantizedAttention, QuantizedLayer, QuantizedWeights
+from fxquant.nn import QuantizedLayer, QuantizedWeights
 from fxquant.nn.layer_kinds import layer_kind
 from fxquant.observer import HistogramObserver, Observer, RangeObserver
 from fxquant.utils.modules import device_of
@@ -75,22 +75,12 @@ def build_quantizer(settings: QuantizerSettings, axis: int | None = None, channe
     return FakeQuantizeDict[settings.fake_quantizer](own_observer, **dict(settings.options))
 
 
-def build_activation_quantizer(plan: TensorPlan) -> FakeQuantize:
-    quantizer = build_quantizer(plan.settings, plan.axis, plan.channels)
-    configure(quantizer, plan)
-    return quantizer
-
-
-def configure(quantizer: FakeQuantize, plan: TensorPlan) -> None:
-    """Tell an activation quantizer what the plan knows of its tensor."""
+def configure(quantizer: FakeQuantize, plan: TensorPlan) -> FakeQuantize:
+    """Tell an activation quantizer what the plan knows of its tensor, and return it."""
     quantizer.ceiling, quantizer.saturation, quantizer.non_negative = plan.ceiling, plan.saturation, plan.non_negative
     quantizer.rescaling, quantizer.dropped = plan.rescaling, plan.dropped
     quantizer.expect(plan.masks)
-
-
-def build_attention(settings: QuantizerSettings) -> QuantizedAttention:
-    """Return the module that computes attention with its probabilities quantized."""
-    return QuantizedAttention(build_quantizer(settings))
+    return quantizer
 
 
 def build_weights(op: OpPlan, backend: Backend, owner: str) -> QuantizedWeights:

@@ -1,6 +1,7 @@
-"""Fuses, plans and inserts over all parts of a captured model."""
+"""Fuses, plans and inserts over all parts of a captured model, and decides what no single graph can."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Container
 from dataclasses import dataclass, field, replace
 
@@ -8,15 +9,15 @@ from torch import Tensor, fx, nn
 
 from fxquant.custom_quantizer.call_sites import FunctionSites, LayerSites
 from fxquant.custom_quantizer.factory import equip_layer
-from fxquant.custom_quantizer.inserter import insert
+from fxquant.custom_quantizer.inserter import Inserter, QuantizerCache
 from fxquant.custom_quantizer.plan import OpPlan, Plan, TensorPlan, Untraced
-from fxquant.custom_quantizer.planning import layers
-from fxquant.custom_quantizer.planning.graphs import GraphPlanner
-from fxquant.custom_quantizer.planning.products import Product, is_layer
-from fxquant.custom_quantizer.planning.view import RegionView
-from fxquant.custom_quantizer.quantizer_cache import QuantizerCache
+from fxquant.custom_quantizer.planning import RegionView
+from fxquant.custom_quantizer.planning.graphs import GraphPlanner, called_function, operation_name, reached_from
+from fxquant.custom_quantizer.planning.products import Product, float_reason, is_layer, plan_product
 from fxquant.custom_quantizer.rules import Rules
 from fxquant.custom_quantizer.uncalibrated import after_loading
+from fxquant.errors import ConfigError, suggest
+from fxquant.graph.ops import module_op
 from fxquant.graph.passes.constants import constant_values
 from fxquant.graph.passes.fuse import fuse
 from fxquant.graph.passes.in_place import resolve_in_place
@@ -26,7 +27,7 @@ from fxquant.graph.region import Region
 from fxquant.graph.tracing.capture import Capture
 from fxquant.graph.untraced.mixins import FloatLayer, route_to_sites
 from fxquant.graph.untraced.wrapped_functions import wrap_opaque_functions
-from fxquant.kinds import ARITHMETIC, PRODUCTS, Kind
+from fxquant.kinds import ARITHMETIC, LAYERS, PRODUCTS, Kind
 from fxquant.nn.layer import QuantizedLayer
 from fxquant.utils.modules import device_of, extend, join
 
@@ -43,17 +44,18 @@ def quantize_capture(found: Capture, rules: Rules, placement: Placement) -> Plan
     """Put quantizers into every region and every Python forward of ``found``, and fill in ``placement``."""
     is_first, device = not placement.caches, device_of(found.model)
     if is_first:
-        layers.check_node_names(found, rules)
+        _check_node_names(found, rules)
     constants = {node: value for region in found.regions for node, value in _normalize(region, rules).items()}
     if is_first:
-        layers.check_selectors(found, rules)
+        calls = ((x, node) for x in found.regions for node in x.nodes_of(*Kind) if node.op != "call_module")
+        rules.check_operations({operation_name(region, rules, node) for region, node in calls})
         found.model.register_load_state_dict_post_hook(after_loading)
-    unfolded = fuse(found, constants, layers.layers_to_quantize(found, rules).__contains__, rules.backend.folds)
-    edges = placement.edges = layers.edge_layers(found) if placement.edges is None else placement.edges
+    unfolded = fuse(found, constants, _layers_to_quantize(found, rules).__contains__, rules.backend.folds)
+    edges = placement.edges = _edge_layers(found) if placement.edges is None else placement.edges
 
     ops: list[OpPlan] = []
     tensors: list[TensorPlan] = []
-    untraced = list(layers.untraced_forwards(found))
+    untraced = [_untraced(found, module) for module in found.python if module in found.obstacles]
     for region in found.regions:
         remove_unused_reads(region)
         cache = placement.caches.setdefault(region.module, QuantizerCache())
@@ -61,7 +63,7 @@ def quantize_capture(found: Capture, rules: Rules, placement: Placement) -> Plan
             call.sites = call._modules.get("sites") or FunctionSites(owner, rules).to(device)
             untraced.append(Untraced(join(owner, call.function.__name__), "it is an fx.wrap function"))
         plan = GraphPlanner(RegionView(region, constants), rules, edges).plan()
-        insert(region, plan, rules.backend, cache)
+        Inserter(region, rules.backend, cache).apply(plan)
         ops += plan.ops
         tensors += [replace(tensor, name=join(region.path, tensor.name)) for tensor in plan.tensors]
     ops += _finish_layers(found, rules, edges, ops)
@@ -86,7 +88,7 @@ def _finish_layers(found: Capture, rules: Rules, edges: Container[str], in_graph
     planned, weight_owners = {op.name for op in in_graphs}, {op.weight_owner for op in in_graphs}
     ops, device = [], device_of(found.model)
     for module, path in found.paths.items():
-        op = None if path in planned else layers.plan_outside_graphs(module, path, rules, edges)
+        op = None if path in planned else _plan_outside_graphs(module, path, rules, edges)
         if op and not (op.reason and path in weight_owners):  # A functional operation may stand for the layer.
             ops.append(op)
         if isinstance(module, QuantizedLayer):
@@ -101,9 +103,61 @@ def _finish_layers(found: Capture, rules: Rules, edges: Container[str], in_graph
     return ops
 
 
+def _untraced(found: Capture, module: nn.Module) -> Untraced:
+    norms = (name for name, x in module.named_children() if (op := module_op(x)) and op.kind is Kind.BATCH_NORM)
+    return Untraced(found.paths[module], found.obstacles[module].reason, found.obstacles[module].location, (*norms,))
+
+
 def _fusion_note(module: nn.Module, unfolded_because: str | None) -> str:
     """Return the plan's remark on what is fused into a layer."""
     if not isinstance(module, QuantizedLayer):
         return ""
     fused = filter(None, (module.bn is not None and "bn", module.fused_activation))
     return f"BN not folded: {unfolded_because}" if unfolded_because else " ".join(f"+{each}" for each in fused)
+
+
+def _layers_to_quantize(found: Capture, rules: Rules) -> set[nn.Module]:
+    """Return the layers to quantize. One that graphs call several times is quantized in all calls or in none."""
+    calls: dict[nn.Module, list[Product]] = defaultdict(list)
+    for region in found.regions:
+        for node in region.nodes_of(*LAYERS):
+            if (layer := region.called(node)) is not None:
+                calls[layer].append(Product.of_layer(layer, region.owner(node), node=node.name))
+    layers = {x: calls[x] or [Product.of_layer(x, path)] for x, path in found.paths.items() if is_layer(x)}
+    return {layer for layer, products in layers.items() if not any(float_reason(rules, each) for each in products)}
+
+
+def _edge_layers(found: Capture) -> set[str]:
+    """Return the names of the layers that no other layer precedes, or none follows."""
+    root = next((region for region in found.regions if region.module is found.model), None)
+    if root is None or found.python:  # No graph tells; the order of definition is the best guess.
+        layers = [path for module, path in found.paths.items() if is_layer(module)]
+        return {*layers[:1], *layers[-1:]}
+    nodes, weighted = list(root.graph.nodes), set(root.nodes_of(*LAYERS))
+    later = reached_from(weighted, nodes, lambda node: node.all_input_nodes)
+    earlier = reached_from(weighted, reversed(nodes), lambda node: node.users)
+    return {root.name(node) for node in weighted - (later & earlier)}
+
+
+def _plan_outside_graphs(module: nn.Module, path: str, rules: Rules, edges: Container[str]) -> OpPlan | None:
+    """Return the plan of a module that no graph calls as a layer, or None if the plan does not list such modules."""
+    if is_layer(module):
+        product = Product.of_layer(module, path, edges)
+        reason = float_reason(rules, product) or "the model does not call it"
+        return plan_product(rules, product, None if isinstance(module, QuantizedLayer) else reason)
+    if isinstance(module, nn.RNNBase | nn.RNNCellBase | nn.Bilinear | nn.Embedding | nn.EmbeddingBag):
+        return OpPlan(path, None, reason=f"{type(module).__name__} has no quantized form")
+    return None
+
+
+def _check_node_names(found: Capture, rules: Rules) -> None:
+    """Raise if the config names a node or a kind of function that does not exist."""
+    nodes = [node for region in found.regions for node in region.graph.nodes]
+    names = {node.name for node in nodes}
+    for name in (*rules.listed("exclude_node_name"), *rules.listed("additional_node_name")):
+        if name not in names:
+            raise ConfigError(f"{name!r} matches no node of the traced model. {suggest(name, names)}")
+    functions = {*filter(None, map(called_function, nodes)), *(kind.value for kind in Kind)}
+    for name in (*rules.listed("exclude_function_type"), *rules.listed("additional_function_type")):
+        if name not in functions and "." not in name:
+            raise ConfigError(f"{name!r} is no kind of operation. {suggest(name, functions)}")

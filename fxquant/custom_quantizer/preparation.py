@@ -1,18 +1,22 @@
-"""What a prepared model remembers of how it was prepared."""
+"""What a prepared model remembers of how it was prepared, and what its plan has become since."""
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
 
 from fxquant.custom_quantizer.backends import Backend
-from fxquant.custom_quantizer.call_sites import Sites
-from fxquant.custom_quantizer.plan import Plan
+from fxquant.custom_quantizer.call_sites import FunctionSites, Sites
+from fxquant.custom_quantizer.plan import OpPlan, Plan
 from fxquant.custom_quantizer.rules import Rules
 from fxquant.errors import ConfigError
+from fxquant.graph.ops import module_op
 from fxquant.graph.sync.install import live_regions
+from fxquant.graph.untraced.mixins import is_added_layer
+from fxquant.kinds import LAYERS
+from fxquant.nn import QuantizedLayer
 from fxquant.nn.parts import standalone
 from fxquant.utils.modules import unwrap
 
@@ -24,7 +28,7 @@ class Preparation:
     """The arguments with which a model was prepared, and what came of them."""
 
     rules: Rules
-    first_plan: Plan  # ``get_plan`` adds what has changed since.
+    plan: Plan  # ``get_plan`` adds the call sites, and the layers that were added later.
     freeze_bn: bool
     custom_code: tuple[str, ...]  # The arguments that were code, which a checkpoint cannot hold.
     merged_bn: bool = False
@@ -48,8 +52,10 @@ def preparation_of(model: nn.Module) -> Preparation:
         inner = [name for name, module in model.named_modules() if is_prepared(module)]
         remedy = f"Pass its part {inner[0]!r}." if inner else "Pass the whole model that prepare_by_platform returned."
         raise ConfigError(f"This {type(model).__name__} is not a prepared model. {remedy}")
-    list(live_regions(model))
-    return vars(model)[_ATTRIBUTE]
+    found: Preparation = vars(model)[_ATTRIBUTE]
+    for _, live in live_regions(model):
+        found = replace(found, plan=vars(live)["plan_again"].apply_to(found.plan, live.path))
+    return found
 
 
 def backends_in(model: nn.Module) -> dict[str, Backend]:
@@ -77,3 +83,38 @@ def get_config(model: nn.Module) -> dict[str, Any]:
     """Return the config that a model was prepared with, in plain values that JSON or YAML can hold."""
     config = preparation_of(model).rules.config.as_dict()
     return json.loads(json.dumps({key: value for key, value in config.items() if value}))
+
+
+def get_plan(model: nn.Module) -> Plan:
+    """Return what is quantized in a prepared model, and why the rest is not. ``print`` it for a table.
+
+    Functional operations in untraced code appear once the model has run.
+    """
+    plan, model = preparation_of(model).plan, unwrap(model)
+    modules, in_float = dict(model.named_modules(remove_duplicate=False)), {op.name for op in plan.float_ops}
+    calls = [op for sites in model.modules() if isinstance(sites, FunctionSites) for op in sites.plans()]
+    # A layer left in float may show up again as the call inside it.
+    calls = [op for op in calls if not (op.reason and op.weight_owner in in_float)]
+    calls = [op for op in calls if not op.weight_owner or op.weight_owner in modules]
+    # A layer whose weight only a functional call uses is listed as that call.
+    borrowed = {op.weight_owner for op in (*calls, *plan.ops) if op.weight_owner != op.name}
+    present = {each.owner for each in model.modules() if isinstance(each, QuantizedLayer)}
+
+    def is_listed(op: OpPlan) -> bool:
+        is_removed = op.kind in LAYERS and op.name not in present
+        is_called = isinstance(layer := modules.get(op.name), QuantizedLayer) and layer.sites and layer.sites.places()
+        return bool(op.node or op.reason) or not (is_removed or (op.name in borrowed and not is_called))
+
+    reason = "it was added after preparing; calibrate again to quantize it"
+    added = [
+        OpPlan(path, op.kind, reason=reason)
+        for path, layer in added_layers(model).items()
+        if path not in borrowed and (op := module_op(layer))
+    ]
+    return replace(plan, ops=(*filter(is_listed, plan.ops), *added, *calls))
+
+
+def added_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """Return by name the layers that no plan has seen, such as a new head or an adapter."""
+    in_float = {op.name for op in preparation_of(model).plan.float_ops}
+    return {path: x for path, x in model.named_modules() if is_added_layer(x) and module_op(x) and path not in in_float}

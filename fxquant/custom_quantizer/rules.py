@@ -1,10 +1,9 @@
 """Finds the settings of each layer: the backend's, then the config's, then each matching override in order."""
 
 import copy
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -48,14 +47,6 @@ def _module_part(name: str) -> str:
     return name.partition("@")[0].rpartition(".")[0] if "@" in name else name
 
 
-def _types_in(module: nn.Module, path: str) -> dict[str, set[str]]:
-    """Return the type selectors that match each part of the module at ``path``."""
-    return {
-        name: {type_selector(cls) for cls in type(part).__mro__}
-        for name, part in module.named_modules(prefix=path, remove_duplicate=False)
-    }
-
-
 @dataclass(frozen=True)
 class LayerSettings:
     """How to quantize a layer's weight and its input."""
@@ -81,7 +72,8 @@ class Rules:
             backend = replace(backend, folds=False)
         self.backend, self.config = backend, replace(config, passes=())
         self._resolved: dict[tuple[tuple[str, ...], bool], LayerSettings] = {}
-        self._bind(_types_in(model, ""))
+        self._types: dict[str, set[str]] = {}  # The type selectors that match each module, by its path.
+        self._bind("", model)
         self._excluded_modules = [*self.listed("exclude_module_name"), *self.listed("exclude_module_type")]
         for selector in (*config.layers, *self._excluded_modules):
             if selector not in self._operation_selectors and not self._selects_a_module(selector):
@@ -89,17 +81,18 @@ class Rules:
         for selectors in ((), *((selector,) for selector in config.layers)):
             self._resolve(selectors, edge=False)  # Bad settings are refused even if no layer has them.
 
-    def _bind(self, types: dict[str, set[str]]) -> None:
-        self._types = types
+    def _bind(self, path: str, module: nn.Module) -> None:
+        self._types = {each: types for each, types in self._types.items() if not is_under(each, path)}
+        for name, part in module.named_modules(prefix=path, remove_duplicate=False):
+            self._types[name] = {type_selector(cls) for cls in type(part).__mro__}
         self._operation_selectors = [
             each for each in self.config.layers if not each.startswith("type:") and not self._selects_a_module(each)
         ]
 
     def including(self, path: str, module: nn.Module) -> "Rules":
         """Return these rules for the model with ``module`` at ``path``, in place of whatever was there."""
-        kept = {each: types for each, types in self._types.items() if not is_under(each, path)}
         rules = copy.copy(self)
-        rules._bind(kept | _types_in(module, path))
+        rules._bind(path, module)
         return rules
 
     def __deepcopy__(self, memo: object) -> "Rules":
@@ -184,7 +177,8 @@ class Rules:
         limits = backend.weight_limits if role == "w" else backend.activation_limits
         settings = default.updated(self.config.qconfig, role)
         if edge:
-            settings = _with_scheme(settings, {"bit": max(settings.scheme.bit, backend.edge_bit or 0)})
+            bit = max(settings.scheme.bit, backend.edge_bit or 0)
+            settings = replace(settings, scheme=replace(settings.scheme, bit=bit))
         for override in overrides:
             settings = settings.updated(override, role)
         chosen = {key for each in (self.config.qconfig, *overrides) for key, value in each.items() if value}
@@ -192,7 +186,7 @@ class Rules:
         if role == "a" and settings.scheme.block_size:
             raise ConfigError("'block_size' is for weights. Take it out of a_qscheme.")
         if not limits.lowest_code:
-            settings = _with_scheme(settings, {"symmetric_range": True})
+            settings = replace(settings, scheme=replace(settings.scheme, symmetric_range=True))
         if remedy := limits.violation(settings.scheme, default.scheme):
             raise ConfigError(
                 f"{backend.name} cannot run {settings.scheme} {'weights' if role == 'w' else 'activations'}. "
@@ -200,10 +194,6 @@ class Rules:
             )
         check_settings(settings)
         return settings
-
-
-def _with_scheme(settings: QuantizerSettings, changes: Mapping[str, Any]) -> QuantizerSettings:
-    return replace(settings, scheme=replace(settings.scheme, **changes))
 
 
 def _reconcile_classes(settings: QuantizerSettings, role: str, chosen: set[str]) -> QuantizerSettings:
@@ -216,7 +206,7 @@ def _reconcile_classes(settings: QuantizerSettings, role: str, chosen: set[str])
         if role == "a" or (other_observer and chose_observer):
             raise ConfigError(f"{cls.__name__} is for weights with MinMaxObserver. Use FixedFakeQuantize.")
         settings = replace(settings, observer="MinMaxObserver", observer_options=())
-    settings = _with_scheme(settings, cls.scheme_needs)
+    settings = replace(settings, scheme=replace(settings.scheme, **cls.scheme_needs))
     if settings.scheme.per_channel and not chose_observer and not ObserverDict[settings.observer].supports_per_channel:
         settings = replace(settings, observer="MSEObserver")
     return settings

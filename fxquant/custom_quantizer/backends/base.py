@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 
 from fxquant.config import QuantizerSettings
 from fxquant.formats import FORMATS
-from fxquant.fusion_rules import REARRANGING
 from fxquant.kinds import PRODUCTS, Kind
 from fxquant.scheme import QuantizeScheme
 
@@ -71,7 +70,6 @@ WEIGHT = QuantizerSettings(
     QuantizeScheme(per_channel=True, symmetric_range=True), "MinMaxObserver", "TrackingFakeQuantize"
 )
 ACTIVATION = QuantizerSettings(QuantizeScheme(), "HistogramMSEObserver", "LearnableFakeQuantize")
-UINT8_WEIGHT = replace(WEIGHT, scheme=QuantizeScheme(symmetry=False))
 UINT8_ACTIVATION = replace(ACTIVATION, scheme=QuantizeScheme(symmetry=False))
 
 INT8 = Limits(max_bit=8, asymmetric=False, unsigned=False)
@@ -81,17 +79,3 @@ ANY8_PER_TENSOR = Limits(max_bit=8, per_channel=False)
 # The kinds that MQBench quantizes on every accelerator, and all those that an integer-only one runs.
 BASE_KINDS = PRODUCTS | {Kind.ADD, Kind.MUL, Kind.AVG_POOL, Kind.MAX_POOL, Kind.UPSAMPLE, Kind.RESIZE, Kind.BATCH_NORM}
 EVERY_KIND = BASE_KINDS | {Kind.ACTIVATION, Kind.CONCAT}
-
-
-def accelerator(
-    name: str,
-    weight: QuantizerSettings,
-    activation: QuantizerSettings,
-    limits: Limits,
-    writer: str,
-    kinds: frozenset[Kind] = BASE_KINDS,
-    bias_bit: int = 0,
-) -> Backend:
-    """Return the table of a runtime that keeps the operands and the results of ``kinds`` in integers."""
-    table = Backend(name, weight, activation, limits, replace(limits, per_channel=False), inputs=kinds, outputs=kinds)
-    return replace(table, shares_scale=REARRANGING, bias_bit=bias_bit, writers=(writer,))

@@ -16,7 +16,7 @@ import itertools
 from collections.abc import Sequence
 
 from fxquant.custom_quantizer.call_sites.site import Site
-from fxquant.custom_quantizer.migration import format1_sites
+from fxquant.custom_quantizer.migration import format1
 from fxquant.errors import CalibrationError, CheckpointError, FxquantError
 from fxquant.graph.untraced import places
 from fxquant.graph.untraced.places import Place
@@ -82,7 +82,7 @@ class Claims:
     def keep(self) -> None:
         """Move the loaded sites whose source has changed to their new places."""
         for site, place in self.taken.items():
-            if site.loaded and place and (format1_sites.is_old(site.place) or places.was_edited(site.place, place)):
+            if site.loaded and place and (format1.is_old(site.place) or places.was_edited(site.place, place)):
                 site.place = place
 
 
@@ -90,14 +90,14 @@ def _is_edited(site: Site, call: Call) -> bool:
     """Return whether a site was loaded for a function on the way to ``call`` that has changed since."""
     if not site.loaded:
         return False
-    named = format1_sites.is_old(site.place) and format1_sites.name_match(site.place, call)
+    named = format1.is_old(site.place) and format1.name_match(site.place, call)
     return bool(named) or places.was_edited(site.place, call.place)
 
 
 def _likeness(saved: Place, call: Call) -> int:
     """Return how many of the lines that lead to ``call`` read as they did at the ``saved`` place."""
-    if format1_sites.is_old(saved):
-        return format1_sites.name_match(saved, call)
+    if format1.is_old(saved):
+        return format1.name_match(saved, call)
     return len({step.text for step in saved if step.text} & {step.text for step in call.place})
 
 

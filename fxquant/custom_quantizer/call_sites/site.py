@@ -11,12 +11,13 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from fxquant.custom_quantizer.backends import Backend
-from fxquant.custom_quantizer.factory import build_activation_quantizer, build_attention, build_weights
+from fxquant.custom_quantizer.factory import build_quantizer, build_weights, configure
 from fxquant.custom_quantizer.plan import RANGE_SUFFIX, LocalPlan
-from fxquant.custom_quantizer.planning.products import OUTPUT_NAME, input_name
+from fxquant.custom_quantizer.planning.products import INPUT_NAMES, OUTPUT_NAME
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.graph.untraced import places
 from fxquant.kinds import Kind
+from fxquant.nn import QuantizedAttention
 from fxquant.nn.ranges import quantizers
 from fxquant.observer import RangeObserver
 
@@ -32,7 +33,6 @@ class Key(NamedTuple):
 
     @classmethod
     def parse(cls, name: str) -> tuple["Key", int]:
-        """Return the key and the number in a site's name."""
         kind, number, *weight = name.split("@")
         return cls(Kind(kind), "".join(weight[:1]).replace("-", "."), tuple(map(int, weight[1:]))), int(number)
 
@@ -53,11 +53,11 @@ class Site(nn.Module):
         if op.weight is not None:
             self.weights = build_weights(op, backend, op.weight_owner or "")
         # The saved state of an optimizer counts on this order of the children.
-        built = {tensor.name: build_activation_quantizer(tensor) for tensor in plan.tensors}
+        built = {x.name: configure(build_quantizer(x.settings, x.axis, x.channels), x) for x in plan.tensors}
         output = built.pop(OUTPUT_NAME, None)
         self._modules.update(built)
         if op.kind is Kind.ATTENTION and op.activation is not None:
-            self.attention = build_attention(op.activation)
+            self.attention = QuantizedAttention(build_quantizer(op.activation))
         if output is not None:
             self.add_module(OUTPUT_NAME, output)
         elif plan.ranges:
@@ -73,8 +73,7 @@ class Site(nn.Module):
         return all(each.calibrated for each in quantizers(self).values())
 
     def input(self, index: int) -> FakeQuantize | None:
-        """Return the quantizer of one operand, if it has one."""
-        quantizer = self._modules.get(input_name(index))
+        quantizer = self._modules.get(INPUT_NAMES[index]) if index < len(INPUT_NAMES) else None
         return quantizer if isinstance(quantizer, FakeQuantize) else None
 
     def finish(self, result: Tensor) -> Tensor:

@@ -45,11 +45,6 @@ def roles_of(model: nn.Module) -> Roles:
     return dict(found)
 
 
-def renamed_roles(roles: Roles, names: Mapping[str, str]) -> Roles:
-    """Return ``roles`` with the new ``names`` of all modules."""
-    return {names[name]: [role._replace(layer=names[role.layer]) for role in own] for name, own in roles.items()}
-
-
 def _graph_calls(model: nn.Module) -> _Calls:
     calls: _Calls = defaultdict(list)
     for _, live in live_regions(model):

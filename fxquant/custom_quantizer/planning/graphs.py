@@ -8,10 +8,10 @@ from torch import fx
 
 from fxquant.config import QuantizerSettings
 from fxquant.custom_quantizer.plan import LocalPlan, OpPlan, TensorPlan
+from fxquant.custom_quantizer.planning import RegionView
 from fxquant.custom_quantizer.planning.masks import MaskFlow
 from fxquant.custom_quantizer.planning.products import Product, channels_first, float_reason, operand_axis, plan_product
 from fxquant.custom_quantizer.planning.sharing import Demands, ScaleSharing
-from fxquant.custom_quantizer.planning.view import RegionView
 from fxquant.custom_quantizer.rules import LayerSettings, Rules, function_name
 from fxquant.fusion_rules import TENSORRT_QDQ, TENSORRT_TABLE, KernelMatcher
 from fxquant.graph.region import Region
@@ -46,6 +46,7 @@ class GraphPlanner:
 
     def __init__(self, graph: RegionView, rules: Rules, edges: Container[str]) -> None:
         self.graph, self.region, self.rules, self.backend, self.edges = graph, graph.region, rules, rules.backend, edges
+        self.names = {node: operation_name(self.region, rules, node) for node in graph.nodes}
         self.products = [node for node in graph.nodes if graph.kind(node) in PRODUCTS]
         # What no product follows is post-processing, such as box decoding, and stays in float.
         self.before_product = reached_from(set(self.products), reversed(graph.nodes), graph.readers)
@@ -77,14 +78,11 @@ class GraphPlanner:
         masked = tuple(node.name for node in ranges if flow.has_no_range(node))
         return LocalPlan(tuple(ops), tuple(map(flow.applied_to, tensors)), tuple(x.name for x in ranges), masked)
 
-    def _name(self, node: fx.Node) -> str:
-        return operation_name(self.region, self.rules, node)
-
     def _exclusion(self, node: fx.Node) -> str | None:
-        return self.rules.exclusion(self._name(node), called_function(node), node.name, owner=self.region.owner(node))
+        return self.rules.exclusion(self.names[node], called_function(node), node.name, owner=self.region.owner(node))
 
     def _settings(self, node: fx.Node, is_edge: bool = False) -> LayerSettings:
-        return self.rules.settings(self._name(node), is_edge, owner=self.region.owner(node))
+        return self.rules.settings(self.names[node], is_edge, owner=self.region.owner(node))
 
     def _is_additional(self, node: fx.Node) -> bool:
         """Return whether the config asks for the inputs of a node to be quantized, whatever the backend does."""
@@ -111,7 +109,7 @@ class GraphPlanner:
             self.results[node] = settings
 
     def _describe(self, node: fx.Node) -> Product:
-        kind, name, operands = self.graph.kind(node), self._name(node), self.graph.operands(node)
+        kind, name, operands = self.graph.kind(node), self.names[node], self.graph.operands(node)
         if (layer := self.region.called(node)) is not None:
             return Product.of_layer(layer, name, self.edges, node.name)
         assert kind is not None

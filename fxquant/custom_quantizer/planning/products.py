@@ -15,7 +15,8 @@ from fxquant.observer.masks import Masks
 
 _T = TypeVar("_T")
 _WEIGHT_AXES = {each.op_kind: each.weight_axis for each in LAYER_KINDS}
-OUTPUT_NAME = f"output{QUANTIZER_SUFFIX}"  # The quantizer on the result of a call in untraced code.
+# The quantizers around a call in untraced code.
+INPUT_NAMES, OUTPUT_NAME = [f"input{index}{QUANTIZER_SUFFIX}" for index in range(3)], f"output{QUANTIZER_SUFFIX}"
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,6 @@ def operand_axis(kind: Kind, rank: int) -> int | None:
 
 
 def channels_first(shape: Sequence[int], axis: int) -> tuple[int, ...]:
-    """Return ``shape`` with ``axis`` moved to the front."""
     return shape[axis], *shape[:axis], *shape[axis + 1 :]
 
 
@@ -116,17 +116,12 @@ def plan_call(rules: Rules, product: Product, op: OpPlan) -> LocalPlan:
     axis, channels = product.input_channels if settings.scheme.per_channel else (None, 1)
     rescaling = "weights" if product.weight_shape and axis is None else None
     tensors = [
-        TensorPlan(input_name(index), settings, axis=axis, channels=channels, rescaling=rescaling, masks=Masks.UNLIKELY)
-        for index in product.activations(range(3 if product.kind is Kind.ATTENTION else 2))
+        TensorPlan(name, settings, axis=axis, channels=channels, rescaling=rescaling, masks=Masks.UNLIKELY)
+        for name in product.activations(INPUT_NAMES[: 3 if product.kind is Kind.ATTENTION else 2])
     ]
     if op.quantizes_result:
         tensors.append(TensorPlan(OUTPUT_NAME, settings, rescaling="output", masks=Masks.UNLIKELY))
     return LocalPlan((op,), tuple(tensors), ("output",) if rules.backend.table and not op.quantizes_result else ())
-
-
-def input_name(index: int) -> str:
-    """Return the name of the quantizer on one operand of a call in untraced code."""
-    return f"input{index}{QUANTIZER_SUFFIX}"
 
 
 def _count_scales(shape: tuple[int, ...], block_size: int) -> int:

@@ -12,10 +12,10 @@ from typing import TypeVar
 
 from torch import nn
 
+from fxquant.custom_quantizer.inserter import QuantizerCache
 from fxquant.custom_quantizer.pipeline import Placement, quantize_capture
 from fxquant.custom_quantizer.plan import OpPlan, Plan, TensorPlan, Untraced
 from fxquant.custom_quantizer.planning.products import is_layer
-from fxquant.custom_quantizer.quantizer_cache import QuantizerCache
 from fxquant.custom_quantizer.rules import Rules, is_under
 from fxquant.custom_quantizer.uncalibrated import mark_uncalibrated
 from fxquant.fake_quantize import FakeQuantize

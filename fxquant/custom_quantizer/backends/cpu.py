@@ -1,8 +1,10 @@
-"""ONNX Runtime on a CPU, whose integer kernels need a quantizer on their results too."""
+"""The CPU runtimes. ONNX Runtime's integer kernels need their results quantized; OpenVINO fuses as TensorRT does."""
 
 from dataclasses import replace
 
-from fxquant.custom_quantizer.backends.base import ANY8_PER_TENSOR, UINT8_ACTIVATION, WEIGHT, Backend, Limits
+from fxquant.custom_quantizer.backends import base
+from fxquant.custom_quantizer.backends.base import WEIGHT, Backend, Limits
+from fxquant.custom_quantizer.backends.tensorrt import TENSORRT
 from fxquant.fusion_rules import REARRANGING
 from fxquant.kinds import Kind
 from fxquant.scheme import QuantizeScheme
@@ -10,9 +12,9 @@ from fxquant.scheme import QuantizeScheme
 ONNXRUNTIME = Backend(
     "ONNXRuntime",
     replace(WEIGHT, scheme=replace(WEIGHT.scheme, bounded_pairs=True)),
-    UINT8_ACTIVATION,
+    base.UINT8_ACTIVATION,
     weight_limits=Limits(max_bit=8),
-    activation_limits=ANY8_PER_TENSOR,
+    activation_limits=base.ANY8_PER_TENSOR,
     outputs=frozenset({Kind.CONV}),
     propagates=frozenset({Kind.ADD, Kind.MUL, Kind.CONCAT, Kind.AVG_POOL, Kind.ACTIVATION}),
     shares_scale=REARRANGING,
@@ -24,3 +26,16 @@ ONNXRUNTIME = Backend(
 # Products of uint8 weights do not saturate. The bound applies if a config makes the weights symmetric.
 _QNN_WEIGHT = replace(WEIGHT, scheme=QuantizeScheme(symmetry=False, bounded_pairs=True))
 ONNX_QNN = replace(ONNXRUNTIME, name="ONNX_QNN", weight=_QNN_WEIGHT, writers=("qlinear",), qdq_suffix="_qdq")
+
+OPENVINO = Backend(
+    "OPENVINO",
+    # On x86 without VNNI, products of 8-bit weights overflow a 16-bit sum.
+    replace(WEIGHT, scheme=replace(WEIGHT.scheme, bit=7)),
+    base.ACTIVATION,
+    weight_limits=base.INT8,
+    activation_limits=base.ANY8_PER_TENSOR,
+    shares_scale=TENSORRT.shares_scale,
+    residual=TENSORRT.residual,
+    unsigned_after_relu=True,
+    writers=("openvino",),
+)
