@@ -13,7 +13,7 @@ __version__ = "0.1.0"
 _NAMES = {
     "prepare_by_platform": "prepare_by_platform",
     "convert_deploy": "convert_deploy",
-    "ptq.pipeline.accuracy": "get_accuracy",
+    "ptq.core.steps": "get_accuracy",
     "api.checkpoint": "load save",
     "advanced_ptq": "ptq_reconstruction",
     "analysis": "layer_errors sensitivity",

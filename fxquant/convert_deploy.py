@@ -10,20 +10,18 @@ from typing import Any
 
 from torch import nn
 
-from fxquant.custom_quantizer.backends import Backend, BackendType
-from fxquant.custom_quantizer.record import backend_of
-from fxquant.custom_quantizer.registry import get_backend
-from fxquant.deploy.axes import DynamicAxes
-from fxquant.deploy.export import Export, export_marked
+from fxquant.custom_quantizer.backends import Backend, BackendType, get_backend
+from fxquant.custom_quantizer.preparation import backend_of
+from fxquant.deploy.export.dynamic_axes import DynamicAxes
+from fxquant.deploy.export.example import ExampleCall
+from fxquant.deploy.export.state import with_state
+from fxquant.deploy.export.tracing import Export, export_marked
 from fxquant.deploy.file_set import QLINEAR_COPY, earlier_files, list_files
-from fxquant.deploy.inputs import ExampleCall
-from fxquant.deploy.state import with_state
-from fxquant.deploy.verification import Verification, verify_call
-from fxquant.deploy.verification.verify import check_float_model
+from fxquant.deploy.verification.verify import Verification, check_float_model, verify_call
 from fxquant.deploy.writers import WRITERS, Job, write_qdq
 from fxquant.errors import ExportError, VerificationError, unknown
 from fxquant.nn.parts import standalone
-from fxquant.runtime import format_calibration_cache
+from fxquant.runtime.tables import format_calibration_cache
 from fxquant.training import convert_merge_bn
 from fxquant.utils.files import check_file_name, staged
 from fxquant.utils.logger import logger
@@ -65,15 +63,9 @@ class DeployResult:
         return f"<pre>{html.escape(str(self))}</pre>"
 
     def __str__(self) -> str:
-        commands = [f"{route} route: {command}" for route, command in self.commands.items()]
-        return "\n".join(
-            [
-                *(f"wrote {file}" for file in self.files),
-                *commands,
-                *self.notes,
-                str(self.verification or "Not verified."),
-            ]
-        )
+        lines = [f"wrote {file}" for file in self.files]
+        lines += [f"{route} route: {command}" for route, command in self.commands.items()]
+        return "\n".join([*lines, *self.notes, str(self.verification or "Not verified.")])
 
 
 def convert_deploy(

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import fxquant
-from fxquant.ptq.pipeline import ranks
+from fxquant.ptq.core import ranks
 from tests.graph import models
 from tests.helpers import Residual, activation_quantizers, images, lively, snr, train
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.deploy.export import export_float
-from fxquant.deploy.flat import export_copy
-from fxquant.deploy.inputs import ExampleCall, by_parameter, positional_parameters
-from fxquant.deploy.interface import Interface
-from fxquant.deploy.state import with_state
+from fxquant.deploy.export.example import ExampleCall, by_parameter, positional_parameters
+from fxquant.deploy.export.flat_model import export_copy
+from fxquant.deploy.export.interface import Interface
+from fxquant.deploy.export.state import with_state
 from fxquant.errors import ConfigError
 from fxquant.runtime import Runner, create_runner
 from fxquant.runtime.onnx_files import input_signatures, load_model, model_files

@@ -19,11 +19,11 @@ from torch import Tensor, nn
 from fxquant.api.quantize import quantize
 from fxquant.convert_deploy import convert_deploy, deploy_any_batch
 from fxquant.custom_quantizer.preparation import backend_of, backends_in
-from fxquant.deploy.axes import DynamicAxes
-from fxquant.deploy.flat import Flat, attempt, export_copy
-from fxquant.deploy.inputs import ExampleCall, by_parameter, positional_parameters
-from fxquant.deploy.interface import Interface
-from fxquant.deploy.state import with_state
+from fxquant.deploy.export.dynamic_axes import DynamicAxes
+from fxquant.deploy.export.example import ExampleCall, by_parameter, positional_parameters
+from fxquant.deploy.export.flat_model import Flat, attempt, export_copy
+from fxquant.deploy.export.interface import Interface
+from fxquant.deploy.export.state import with_state
 from fxquant.errors import CheckpointError, ConfigError, ExportError
 from fxquant.nn.parts import standalone
 from fxquant.runtime import Runner, create_runner

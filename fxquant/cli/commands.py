@@ -7,9 +7,8 @@ import torch
 from torch import nn
 
 import fxquant
-from fxquant.analysis.comparison import Comparison
+from fxquant.analysis.comparison import Comparison, Summary
 from fxquant.analysis.deployment import Deployment
-from fxquant.analysis.summary import Summary
 from fxquant.api.quantize import with_ptq_defaults
 from fxquant.cli.data import Examples, open_data
 from fxquant.cli.images import InputSettings, Preprocessing
@@ -19,8 +18,8 @@ from fxquant.cli.options import Options
 from fxquant.cli.output import Result
 from fxquant.cli.settings import read_config
 from fxquant.convert_deploy import convert_deploy, deploy_any_batch
+from fxquant.deploy.export.interface import example_inputs_of
 from fxquant.deploy.file_set import earlier_files
-from fxquant.deploy.interface import example_inputs_of
 from fxquant.errors import ConfigError
 from fxquant.prepare_by_platform import prepare_by_platform
 from fxquant.runtime import format_calibration_cache

@@ -14,13 +14,8 @@ QLINEAR_COPY = "onnx_quantized_model.onnx"
 _KEY = "fxquant.files"
 # What the built-in writers add to a name. These go even if the model beside them is gone, or lists no files.
 _MODELS = (".onnx", "_deploy_model.onnx", "_for_tengine.onnx", "_for_stpu.onnx")
-_TABLES = (
-    "_calibration.cache",
-    "_clip_ranges.json",
-    "_for_tengine.scale",
-    "_stpu_minmax.json",
-    "_gfpq_param_dict.json",
-)
+_JSON_TABLES = ("_clip_ranges.json", "_stpu_minmax.json", "_gfpq_param_dict.json")
+_TEXT_TABLES = ("_calibration.cache", "_for_tengine.scale")
 
 
 def list_files(model: Path) -> None:
@@ -34,7 +29,7 @@ def list_files(model: Path) -> None:
 def earlier_files(folder: str | os.PathLike[str], name: str) -> list[str]:
     """Return the names of the files in ``folder`` that an earlier export called ``name`` wrote."""
     model, copy = Path(folder, f"{name}.onnx"), Path(folder, QLINEAR_COPY)
-    suffixes = {*_MODELS, *_TABLES}
+    suffixes = {*_MODELS, *_JSON_TABLES, *_TEXT_TABLES}
     try:
         earlier = load_model(model, external_weights=False)
     except ConfigError:  # There is none, or it is damaged.

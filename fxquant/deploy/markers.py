@@ -52,18 +52,10 @@ class Marker:
 
 @dataclass
 class MarkedModel:
-    """An ONNX model with marker nodes. Each writer takes a ``copy`` and replaces them."""
+    """An ONNX model with marker nodes. Each writer replaces them in a clone of the model."""
 
     model: ir.Model
     markers: list[Marker]
-
-    def copy(self) -> "MarkedModel":
-        return MarkedModel(self.model.clone(), self.markers)
-
-    def marked_nodes(self) -> Iterator[tuple[ir.Node, Marker]]:
-        for node in list(self.model.graph):
-            if node.domain == DOMAIN:
-                yield node, self.markers[node.attributes["number"].as_int()]
 
 
 class Recorder:
@@ -77,27 +69,27 @@ class Recorder:
         self._marks: Counter[str] = Counter()
         self._replay: Iterator[tuple[str, list[int | None]]] | None = None
 
-    def intercepting(self) -> AbstractContextManager[None]:
-        return intercept(self.model, activation=self._activation, operands=self._operands, range_only=self._range)
+    def record(self, run: Callable[[], object]) -> None:
+        """Fill ``markers`` while ``run`` calls the model on real tensors."""
+        with self._intercepting():
+            run()
+        if not any(marker.grid is not None and marker.role is not Role.RANGE for marker in self.markers):
+            raise ExportError("Nothing in the model is quantized. See print(fxquant.get_plan(model)) for the reasons.")
 
-    def unregister_state(self) -> None:
-        """Turn the state that markers stand for into plain attributes: export spends time on each one registered."""
-        norms = [
-            module.bn for module in self.model.modules() if isinstance(module, QuantizedLayer) and not module.sites
-        ]
-        for module in (
-            *(each for each in self.model.modules() if isinstance(each, KeepsPrecision)),
-            *filter(None, norms),
-        ):
+    def tracing(self) -> AbstractContextManager[None]:
+        """Return a context in which the model leaves a node for each recorded marker."""
+        # Export spends time on each registered tensor, so those that markers stand for become plain attributes.
+        modules = list(self.model.modules())
+        norms = [each.bn for each in modules if isinstance(each, QuantizedLayer) and not each.sites and each.bn]
+        for module in (*(each for each in modules if isinstance(each, KeepsPrecision)), *norms):
             for registered in (module._parameters, module._buffers):
-                vars(module).update(
-                    {name: value if value is None else value.detach() for name, value in registered.items()}
-                )
+                vars(module).update({name: x if x is None else x.detach() for name, x in registered.items()})
                 registered.clear()
-
-    def start_tracing(self) -> None:
         self._replay = iter(self._calls)
-        self._marks.clear()
+        return self._intercepting()
+
+    def _intercepting(self) -> AbstractContextManager[None]:
+        return intercept(self.model, activation=self._activation, operands=self._operands, range_only=self._range)
 
     def _number(self, marker: Marker) -> int:
         """Return the marker's number. Calls that give the same marker share it."""
@@ -127,11 +119,7 @@ class Recorder:
             _require_calibrated(name, quantizer)
         grid = quantizer.grid()
         grid = grid if grid.axis is None else replace(grid, axis=grid.axis % x.dim())
-        smoothing = (
-            (None, None, None)
-            if on_grid
-            else (quantizer.smoothing_scale, quantizer.offset, quantizer.inverse_smoothing_scale)
-        )
+        smoothing = () if on_grid else (quantizer.smoothing_scale, quantizer.offset, quantizer.inverse_smoothing_scale)
         self._number(Marker(name, Role.ACTIVATION, grid, None, *smoothing))
         return own(x, on_grid)
 
@@ -142,37 +130,29 @@ class Recorder:
             return self._mark(name, x)
         scale, zero_point = observer.calculate_qparams()
         if observer.count.item() and scale.isfinite().all():
-            self._number(
-                Marker(name, Role.RANGE, Grid(scale, zero_point, -128, 127), smoothing_scale=observer.smoothing_scale)
-            )
+            grid = Grid(scale, zero_point, -128, 127)
+            self._number(Marker(name, Role.RANGE, grid, smoothing_scale=observer.smoothing_scale))
         return x
 
     def _operands(
         self, name: str, layer: QuantizedWeights, compute: Callable[..., Operands], *args: object, **kwargs: object
     ) -> Operands:
-        if self._replay is None:
-            quantizer = layer.weight_fake_quant
-            if quantizer.quantizing and quantizer.needs_calibration:
-                _require_calibrated(join(name, "weight_fake_quant"), quantizer)
-            made = compute(*args, **kwargs)
-            parts = (
-                ("weight", Role.WEIGHT, made.weight_grid, made.weight),
-                ("bias", Role.BIAS, made.bias_grid, made.bias),
-            )
-            numbers: list[int | None] = []
-            for part, role, grid, value in parts:
-                if value is not None and not value.isfinite().all():
-                    raise ExportError(f"The {part} of {name!r} holds NaN or infinity. Export an earlier checkpoint.")
-                numbers.append(
-                    None if value is None else self._number(Marker(join(name, part), role, grid, value.detach()))
-                )
-            self._calls.append((name, numbers))
-            return made
-        recorded, numbers = next(self._replay, ("", []))
-        if recorded != name:
-            raise ExportError(f"The model takes another path under torch.export, from {name!r} on.")
-        weight, bias = (None if n is None else _node(n, self.markers[n].value.shape) for n in numbers)  # type: ignore[union-attr]
-        return Operands(weight, bias)  # type: ignore[arg-type]
+        if self._replay is not None:
+            recorded, numbers = next(self._replay, ("", []))
+            if recorded != name:
+                raise ExportError(f"The model takes another path under torch.export, from {name!r} on.")
+            weight, bias = (None if n is None else _node(n, self.markers[n].value.shape) for n in numbers)  # type: ignore[union-attr]
+            return Operands(weight, bias)  # type: ignore[arg-type]
+        quantizer = layer.weight_fake_quant
+        if quantizer.quantizing and quantizer.needs_calibration:
+            _require_calibrated(join(name, "weight_fake_quant"), quantizer)
+        made, numbers = compute(*args, **kwargs), []
+        for role, grid, x in ((Role.WEIGHT, made.weight_grid, made.weight), (Role.BIAS, made.bias_grid, made.bias)):
+            if x is not None and not x.isfinite().all():
+                raise ExportError(f"The {role.value} of {name!r} holds NaN or infinity. Export an earlier checkpoint.")
+            numbers.append(None if x is None else self._number(Marker(join(name, role.value), role, grid, x.detach())))
+        self._calls.append((name, numbers))
+        return made
 
 
 def marker_name(name: str, quantizer: FakeQuantize, on_grid: bool) -> str:

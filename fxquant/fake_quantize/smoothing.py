@@ -40,5 +40,3 @@ class Smoothing(KeepsPrecision):
         if undone_here:
             inverse = self.inverse_smoothing_scale
             self.inverse_smoothing_scale = 1 / scale if inverse is None else inverse / scale
-
-    amplified, amplify = smoothed, add_smoothing_scale

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from fxquant.runtime.queries import activations, label
+from fxquant.runtime.operators import activations, label
 from fxquant.utils.logger import logger
 
 

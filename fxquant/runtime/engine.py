@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fxquant.errors import ConfigError, EngineError, unknown
-from fxquant.runtime.job import Job
+from fxquant.runtime.builder import Job
 from fxquant.runtime.onnx_files import check_outputs, existing_model
 from fxquant.runtime.profiles import Shapes, parse_profiles
 from fxquant.runtime.report import EngineReport
@@ -60,7 +60,12 @@ def build_engine(
     check_outputs([engine, timings] if timings else [engine], [model, Path(table)] if table else [model])
     if workspace is not None and (type(workspace) is not int or workspace <= 0):
         raise ConfigError(f"workspace is {workspace!r}. Give a number of bytes, like 1 << 30 for 1 GiB.")
-    _check_dla(dla_core, gpu_fallback, table is not None)
+    if dla_core is None and not gpu_fallback:
+        raise ConfigError("gpu_fallback=False is for a DLA build. Give dla_core too, or drop it.")
+    if dla_core is not None and (type(dla_core) is not int or dla_core < 0):
+        raise ConfigError(f"dla_core is {dla_core!r}. Give the number of a core, like 0.")
+    if dla_core is not None and table is None:
+        raise ConfigError("The DLA takes no Q/DQ model. Give the float <model_name>_deploy_model.onnx and table=.")
     scales = None if table is None else read_table(table)
     profiles, libraries, targets = parse_profiles(shapes), library_names(library), _targets(compute_capability)
     with ExitStack() as stack:
@@ -85,16 +90,6 @@ def build_engine(
     return report
 
 
-def _check_dla(core: int | None, gpu_fallback: bool, has_table: bool) -> None:
-    if core is None:
-        if not gpu_fallback:
-            raise ConfigError("gpu_fallback=False is for a DLA build. Give dla_core too, or drop it.")
-    elif type(core) is not int or core < 0:
-        raise ConfigError(f"dla_core is {core!r}. Give the number of a core, like 0.")
-    elif not has_table:
-        raise ConfigError("The DLA takes no Q/DQ model. Give the float <model_name>_deploy_model.onnx and table=.")
-
-
 def library_names(library: str | None) -> tuple[str, ...]:
     """Return the modules to try for the ``library`` argument."""
     if library is None:
@@ -114,17 +109,13 @@ def _targets(given: str | int | Sequence[str | int] | None) -> tuple[str, ...]:
 
 
 def _run(job: Job) -> EngineReport:
-    # The last entry finds this package even if it was imported from a folder that the caller has since left.
     """Build the job in a child process, and return its report or raise its error."""
+    # The last entry finds this package even if it was imported from a folder that the caller has since left.
     paths = [*map(str, sys.path), str(Path(__file__).parents[2])]
     with tempfile.TemporaryDirectory(prefix="fxquant-") as folder:
         reply = Path(folder) / "reply"
-        child = subprocess.run(
-            [sys.executable, "-c", _CHILD, str(reply), *paths],
-            input=pickle.dumps(job),
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-        )
+        command = [sys.executable, "-c", _CHILD, str(reply), *paths]
+        child = subprocess.run(command, input=pickle.dumps(job), stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         outcome = pickle.loads(reply.read_bytes()) if reply.is_file() and reply.stat().st_size else None
     output = child.stdout.decode(errors="replace").strip()
     logger.debug("The engine builder printed: %s", output)

@@ -17,20 +17,8 @@ _LOG_SECTION = re.compile(r", (Inputs|Constants|Outputs): \[")
 _LOG_TENSOR = re.compile(r"Dimensions: \[([^\]]*)\].*?Datatype: (\w+)")
 _ONNX_NODE = re.compile(r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f]?\[ONNX Layer: |\s*$)")
 _WEIGHTED_KIND = re.compile(r"conv|correlation|gemm|matrixmultiply|fullyconnected", re.IGNORECASE)
-# In this order, since "BFloat16" also holds "float".
-_PRECISIONS = {
-    "uint8": "uint8",
-    "int8": "int8",
-    "int4": "int4",
-    "fp8|e4m3": "fp8",
-    "fp4|e2m1": "fp4",
-    "bf16|bfloat": "bf16",
-    "fp16|half": "fp16",
-    "fp32|float": "fp32",
-    "int32": "int32",
-    "int64": "int64",
-    "bool": "bool",
-}
+# Each is named by its first spelling. They are tried in this order, since "BFloat16" also holds "float".
+_NUMBER_TYPES = ("uint8", "int8", "int4", "fp8|e4m3", "fp4|e2m1", "bf16|bfloat", "fp16|half", "fp32|float")
 _INDEX_TYPES = ("int32", "int64", "bool", "unknown")
 _NOT_KERNELS = ("shape_call", "signal", "wait")
 _REFORMAT_KINDS = ("Reformat", "Shuffle")
@@ -86,7 +74,8 @@ def layers_from_records(records: Sequence[Record], weighted_nodes: Collection[st
 
 def _precision(tensor: Record) -> str:
     text = tensor.get("Datatype") or tensor.get("Format/Datatype") or tensor.get("Type", "")
-    return next((name for pattern, name in _PRECISIONS.items() if re.search(pattern, text, re.IGNORECASE)), "unknown")
+    found = (each for each in (*_NUMBER_TYPES, *_INDEX_TYPES) if re.search(each, text, re.IGNORECASE))
+    return next(found, "unknown").split("|")[0]
 
 
 def _layer_precision(record: Record, weighted: bool) -> str:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from fxquant.errors import ConfigError
 from fxquant.fusion_rules import TENSORRT_TABLE, Kernel, KernelMatcher
 from fxquant.kinds import PRODUCTS, Kind
-from fxquant.runtime import queries
-from fxquant.runtime.operators import kind_of
+from fxquant.runtime.operators import kind_of, label, readers, weight_array
+from fxquant.runtime.tables import INT8_MAX
 
 
 class OnnxView:
@@ -23,12 +24,12 @@ class OnnxView:
         return [] if node is None else [each for each in node.inputs if each is not None]
 
     def readers(self, value: ir.Value) -> list[ir.Value]:
-        nodes = queries.readers(value)
+        nodes = readers(value)
         leaves_its_graph = value.is_graph_output() or any(node.graph is not value.graph for node in nodes)
         return [] if leaves_its_graph else [node.outputs[0] for node in nodes]
 
     def is_constant(self, value: ir.Value) -> bool:
-        return queries.weight_array(value) is not None
+        return weight_array(value) is not None
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,30 @@ class WeightedLayer:
     weight_index: int
     weight: np.ndarray
     kernel: Kernel[ir.Value]
+
+    @property
+    def channel_axis(self) -> int | None:
+        """The weight's axis of output channels, or None for a vector, which has one channel."""
+        kind, rank, on_right = kind_of(self.node), self.weight.ndim, self.weight_index == 1
+        if kind is Kind.MATMUL:
+            return None if rank == 1 else rank - (1 if on_right else 2)
+        if kind is Kind.LINEAR:
+            return int(on_right != bool(self.node.attributes.get_int("transB" if on_right else "transA", 0)))
+        return int(kind is Kind.DECONV)
+
+    def quantize(self, axis: int | None, groups: int = 1) -> tuple[np.ndarray, np.ndarray]:
+        """Return the weight's int8 codes, and its scales along ``axis`` with a leading axis for its groups of rows."""
+        weight, name = self.weight, label(self.node)
+        if weight.dtype != np.float32 or not np.isfinite(weight).all():
+            raise ConfigError(f"The weight of {name!r} is not finite float32. Export the model in float32 again.")
+        grouped = weight.reshape(groups, -1, *weight.shape[1:])
+        others = tuple(dim + 1 for dim in range(weight.ndim) if dim != axis)
+        scale = np.abs(grouped).max(axis=others, keepdims=True) / np.float32(INT8_MAX)
+        # Any scale suits a channel of zeros. The others' keeps its bias precise where that is rounded by the scale.
+        alive = scale >= np.finfo(np.float32).tiny
+        scale = np.where(alive, scale, scale.max() if alive.any() else np.float32(2**-16))
+        codes = np.floor((grouped / scale).astype(np.float64) + 0.5).clip(-INT8_MAX, INT8_MAX)
+        return codes.reshape(weight.shape).astype(np.int8), scale
 
 
 def weighted_layers(graph: ir.Graph, ranged: Container[str]) -> Iterator[WeightedLayer]:
@@ -58,7 +83,7 @@ def weighted_layers(graph: ir.Graph, ranged: Container[str]) -> Iterator[Weighte
 def _weight(node: ir.Node) -> tuple[int, np.ndarray] | None:
     if (kind := kind_of(node)) in PRODUCTS:
         for index in (1,) if kind in (Kind.CONV, Kind.DECONV) else (1, 0):
-            if (array := queries.weight_array(node.inputs[index])) is not None and array.dtype.kind == "f":
+            if (array := weight_array(node.inputs[index])) is not None and array.dtype.kind == "f":
                 return index, array
     return None
 

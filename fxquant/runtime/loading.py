@@ -1,4 +1,4 @@
-"""Importing the runtimes, with their telemetry switched off."""
+"""Importing the runtimes, with their telemetry switched off, and explaining their errors."""
 
 import importlib
 import os
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
-from fxquant.errors import EngineError, unknown
+from fxquant.errors import EngineError, FxquantError, unknown
 
 _REQUIREMENTS = {
     "onnxruntime": "onnxruntime",
@@ -27,15 +27,10 @@ def load_runtime(name: str) -> ModuleType:
     if name not in _REQUIREMENTS:
         raise unknown("runtime", name, _REQUIREMENTS)
     try:
-        if name == "onnxruntime":
-            return _import_onnxruntime()
-        if name == "tvm":
-            return _import_tvm()
-        return _import_openvino() if name == "openvino" else importlib.import_module(name)
+        return _import(name)
     except (ImportError, OSError) as error:
-        raise EngineError(
-            f"Cannot import {name} ({error}). Install it with: pip install '{_REQUIREMENTS[name]}'"
-        ) from error
+        remedy = f"Install it with: pip install '{_REQUIREMENTS[name]}'"
+        raise EngineError(f"Cannot import {name} ({error}). {remedy}") from error
 
 
 def first_runtime(names: tuple[str, ...]) -> ModuleType:
@@ -49,27 +44,33 @@ def first_runtime(names: tuple[str, ...]) -> ModuleType:
     raise EngineError("\n".join(["An engine needs TensorRT or TensorRT-RTX.", *problems]))
 
 
-def _import_onnxruntime() -> ModuleType:
-    # The variable stops the uploader and the device identifier; the call covers Windows' own tracing.
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    module = importlib.import_module("onnxruntime")
-    module.disable_telemetry_events()
-    return module
+@contextmanager
+def runtime_errors(failure: str, remedy: str) -> Iterator[None]:
+    """Turn a runtime's exceptions into an `EngineError` that names the failure, its cause and the remedy."""
+    try:
+        yield
+    except FxquantError:
+        raise
+    except Exception as error:  # The runtimes' exceptions share no narrower base.
+        raise EngineError(f"{failure}: {str(error).strip()}\n{remedy}") from error
 
 
-def _import_openvino() -> ModuleType:
-    # The import sends an event and stores a client id in the home folder, unless the user has opted out.
-    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
-    # Not every release need honour the variable, but OpenVINO takes a silent stub when this package is missing.
-    with _hidden("openvino_telemetry"):
-        return importlib.import_module("openvino")
-
-
-def _import_tvm() -> ModuleType:
-    # TVM imports torch wherever it is installed, which takes seconds and is of no use for ONNX files.
-    with _hidden("torch"):
-        importlib.import_module("tvm.relax")
-        return importlib.import_module("tvm")
+def _import(name: str) -> ModuleType:
+    if name == "onnxruntime":
+        # The variable stops the uploader and the device identifier; the call covers Windows' own tracing.
+        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+        importlib.import_module(name).disable_telemetry_events()
+    elif name == "openvino":
+        # The import sends an event and stores a client id in the home folder, unless the user has opted out.
+        os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+        # Not every release need honour the variable, but OpenVINO takes a silent stub when this package is missing.
+        with _hidden("openvino_telemetry"):
+            importlib.import_module(name)
+    elif name == "tvm":
+        # TVM imports torch wherever it is installed, which takes seconds and is of no use for ONNX files.
+        with _hidden("torch"):
+            importlib.import_module("tvm.relax")
+    return importlib.import_module(name)
 
 
 @contextmanager

@@ -72,8 +72,14 @@ def open_model(source: ModelSource) -> ir.Model:
 
 def input_signatures(graph: onnx.GraphProto) -> dict[str, Signature]:
     """Return the type and shape of each input that a caller feeds."""
-    weights = {tensor.name for tensor in graph.initializer}
-    return {value.name: _signature(value) for value in graph.input if value.name not in weights}
+    weights, signatures = {tensor.name for tensor in graph.initializer}, {}
+    for value in (each for each in graph.input if each.name not in weights):
+        if not (tensor := value.type.tensor_type).elem_type:
+            raise ConfigError(f"The model's input {value.name!r} is not a tensor. Export it with tensors as inputs.")
+        shape = tuple(dim.dim_value if dim.HasField("dim_value") else -1 for dim in tensor.shape.dim)
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+        signatures[value.name] = dtype, shape if tensor.HasField("shape") else None
+    return signatures
 
 
 def check_outputs(outputs: list[Path], inputs: list[Path]) -> None:
@@ -85,14 +91,6 @@ def check_outputs(outputs: list[Path], inputs: list[Path]) -> None:
         if path.resolve() in taken:
             raise ConfigError(f"Writing '{path}' would overwrite another file of this build. Choose another name.")
         taken.add(path.resolve())
-
-
-def _signature(value: onnx.ValueInfoProto) -> Signature:
-    tensor = value.type.tensor_type
-    if not tensor.elem_type:
-        raise ConfigError(f"The model's input {value.name!r} is not a tensor. Export it with tensors as inputs.")
-    shape = tuple(dim.dim_value if dim.HasField("dim_value") else -1 for dim in tensor.shape.dim)
-    return onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type), shape if tensor.HasField("shape") else None
 
 
 def _tensors(message: Message) -> Iterator[onnx.TensorProto]:

@@ -28,10 +28,8 @@ class EngineReport:
 
     path: Path
     layers: tuple[Layer, ...]
-    library: str
-    """The builder's module and version."""
-    unmatched: tuple[str, ...] = ()
-    """The table's names that are no tensor of the network."""
+    library: str  # The builder's module and version.
+    unmatched: tuple[str, ...] = ()  # The table's names that are no tensor of the network.
 
     @property
     def weighted_layers(self) -> tuple[Layer, ...]:

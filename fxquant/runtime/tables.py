@@ -4,6 +4,7 @@ A cache is a header ``TRT-<version>-<algorithm>`` and then lines ``name: <hex bi
 A clip-range file is ``{"tensorrt": {"blob_range": {name: range}}}``, where range = 127 * scale.
 """
 
+import ctypes
 import json
 import math
 import os
@@ -16,7 +17,6 @@ from fxquant.errors import ConfigError
 from fxquant.utils.logger import logger
 
 INT8_MAX = 127
-_FLOAT32_MAX = 3.4028234663852886e38
 _VERSION = re.compile(r"v?(\d{1,2})(?:\.(\d{1,2})(?:\.(\d{1,2}))?)?(?:\.\d+)?(?:\.?post\d+|[-+]\S+)?", re.IGNORECASE)
 _HEADER = re.compile(r"TRT-\d+-\w+")
 _BITS = re.compile(r"[0-9a-fA-F]{1,8}")
@@ -104,15 +104,9 @@ def _version_number(version: str) -> int:
     return major * (10000 if major >= 10 else 1000) + minor * 100 + patch
 
 
-def _float32(value: float) -> float:
-    if abs(value) > _FLOAT32_MAX:
-        return math.inf if value > 0 else -math.inf
-    return struct.unpack(">f", struct.pack(">f", value))[0]
-
-
 def _checked(scales: Mapping[str, float]) -> Iterator[tuple[str, float]]:
     for name, value in scales.items():
-        scale = _float32(float(value))
+        scale = ctypes.c_float(float(value)).value
         if not 0 < scale < math.inf:
             raise ConfigError(f"The scale of {name!r} is {value}, not a positive, finite float32. Calibrate again.")
         yield name, scale
@@ -155,4 +149,4 @@ def _parse_clip_ranges(text: str, source: str) -> Iterator[tuple[str, str, float
     for name, value in ranges:
         if type(value) not in (int, float):
             raise ConfigError(f"{source}: the range of {name!r} is {value!r}. Write it as one plain number.")
-        yield source, name, _float32(value / INT8_MAX)
+        yield source, name, ctypes.c_float(value / INT8_MAX).value

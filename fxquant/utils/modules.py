@@ -49,9 +49,6 @@ def runs_plainly(module: nn.Module) -> bool:
     return not has_hooks(module) and "forward" not in vars(module)
 
 
-is_unwatched = runs_plainly  # Alias.
-
-
 def has_replaced_forward(module: nn.Module) -> bool:
     """Return whether the user has set ``forward`` on the instance, before or after preparing."""
     return "forward" in vars(module) or "_own_forward" in vars(module)

@@ -3,7 +3,7 @@
 import torch
 
 import fxquant
-from fxquant.custom_quantizer.record import backend_of
+from fxquant.custom_quantizer.preparation import backend_of
 from fxquant.runtime import load_runtime
 from tests.helpers import flat, snr
 

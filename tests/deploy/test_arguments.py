@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 import fxquant
-from fxquant.api.deployment import Deployment
+from fxquant.analysis.deployment import Deployment
 from fxquant.errors import ConfigError, ExportError
 from tests.deploy.sessions import Session, assert_same, calibrated_on, deploy
 

@@ -6,19 +6,17 @@ import pytest
 import torch
 
 from fxquant.deploy.markers import MarkedModel, Marker, Role
-from fxquant.deploy.passes.axis_names import NameAxesPass
 from fxquant.deploy.passes.barriers import OptimizerBarrierPass
+from fxquant.deploy.passes.cleanup import NameAxesPass, RemoveIdleMarkersPass
 from fxquant.deploy.passes.fake_quantize import FakeQuantizePass
 from fxquant.deploy.passes.half import HalfPrecisionPass
-from fxquant.deploy.passes.idle_markers import RemoveIdleMarkersPass
 from fxquant.deploy.passes.opset import LowerOpsetPass, lower_opset
 from fxquant.deploy.passes.patterns import rewrite_patterns
 from fxquant.deploy.passes.qdq import QdqPass
 from fxquant.deploy.passes.smoothing import SmoothingPass
-from fxquant.deploy.passes.strip import StripMarkersPass
 from fxquant.deploy.passes.table_gaps import TableGapsPass
-from fxquant.deploy.passes.upsample import ResizeToUpsamplePass
-from fxquant.deploy.writers.float_model import FloatModel
+from fxquant.deploy.writers.float_model import FloatModel, StripMarkersPass
+from fxquant.deploy.writers.tables import ResizeToUpsamplePass
 from fxquant.errors import ExportError
 from fxquant.runtime import create_runner
 from fxquant.scheme import Grid

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import fxquant
-from fxquant.api.deployment import Deployment
+from fxquant.analysis.deployment import Deployment
 from fxquant.errors import ExportError
 from tests.deploy.sessions import Session, assert_same, calibrated_on, deploy
 

@@ -16,7 +16,7 @@ from torch import nn
 
 import fxquant
 from fxquant.fake_quantize.pairs import pair_bounds, partners
-from fxquant.ptq.probes import intercepting_layers
+from fxquant.ptq.core.inspection import intercepting_layers
 from fxquant.runtime.runners.saturation import has_saturating_pairs
 from fxquant.scheme import QuantizeScheme
 from tests.helpers import Residual, calibrated, export, images, lively, run, train

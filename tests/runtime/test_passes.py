@@ -14,8 +14,7 @@ import fxquant
 from fxquant.kinds import Kind
 from fxquant.runtime import create_runner
 from fxquant.runtime.operators import kind_of
-from fxquant.runtime.runners.unshare import UnshareWeightsPass
-from fxquant.runtime.runners.unsigned import UnsignedProductsPass
+from fxquant.runtime.runners.x86_passes import UnshareWeightsPass, UnsignedProductsPass
 from tests.runtime.graphs import model, normal, qdq, save
 
 SQUARE = "(float[4,4] x) => (float[4,4] y)"

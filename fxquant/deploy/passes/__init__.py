@@ -1,1 +1,1 @@
-"""The rewrites of the exported graph, one onnx-ir pass to a file. `cleanup` lists those that all formats share."""
+"""The rewrites of the exported graph, as onnx-ir passes. `cleanup` runs those that all formats share."""

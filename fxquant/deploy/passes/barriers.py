@@ -13,8 +13,7 @@ import onnx_ir as ir
 
 from fxquant.kinds import PRODUCTS, Kind
 from fxquant.runtime.editor import Declined, NodePass
-from fxquant.runtime.operators import RESHAPING, kind_of
-from fxquant.runtime.queries import operand, producer
+from fxquant.runtime.operators import RESHAPING, kind_of, operand, producer
 
 _REMOVED = (Kind.IDENTITY, Kind.DROPOUT)  # The optimizer removes these first.
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fxquant.deploy.markers import DOMAIN, Marker
 from fxquant.runtime.editor import NodePass
-from fxquant.runtime.queries import operand
+from fxquant.runtime.operators import operand
 from fxquant.scheme import Grid
 
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 
+import onnx_ir as ir
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
-from fxquant.deploy.markers import MarkedModel
-from fxquant.deploy.passes.axis_names import NameAxesPass
-from fxquant.deploy.passes.idle_markers import RemoveIdleMarkersPass
+from fxquant.deploy.markers import MarkedModel, Marker
+from fxquant.deploy.passes.base import MarkerPass
 from fxquant.deploy.passes.smoothing import SmoothingPass
-from fxquant.runtime.queries import activations
+from fxquant.runtime.editor import Declined
+from fxquant.runtime.operators import activations
 
 
 def clean_up(marked: MarkedModel, labels: Mapping[tuple[str, int], str]) -> None:
@@ -16,14 +17,54 @@ def clean_up(marked: MarkedModel, labels: Mapping[tuple[str, int], str]) -> None
     from fxquant.deploy.passes.patterns import rewrite_patterns  # Only an export should wait for onnxscript's import.
 
     model = marked.model
-    for each in (
-        RemoveIdleMarkersPass(marked.markers),
-        rewrite_patterns(),
-        SmoothingPass(marked.markers),
-        NameAxesPass(labels),
-        ClearMetadataAndDocStringPass(),  # The exporter's notes hold the paths and source lines of the user's machine.
-    ):
-        each(model)
+    RemoveIdleMarkersPass(marked.markers)(model)
+    rewrite_patterns()(model)
+    SmoothingPass(marked.markers)(model)
+    NameAxesPass(labels)(model)
+    ClearMetadataAndDocStringPass()(model)  # The exporter's notes hold paths and source lines of the user's machine.
     for value in (*activations(model.graph), *model.graph.initializers.values()):
         value.metadata_props.clear()
     model.producer_name, model.producer_version = "fxquant", None
+
+
+class RemoveIdleMarkersPass(MarkerPass):
+    """Ensures that every marker has a grid, and rounds a tensor at most once.
+
+        marker of a float weight => its value          m(m(x)) => m(x)          m(x), m(x) => one m(x)
+
+    A quantizer reads its own result where the exporter has removed a dropout between two of its calls.
+    """
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        self._results: dict[tuple[Marker, ir.Value | None], ir.Value] = {}
+        return super().call(model)
+
+    def rewrite(self, node: ir.Node) -> None:
+        marker, result = self.marker(node), node.outputs[0]
+        if marker.value is not None:
+            if marker.grid is not None:
+                raise Declined("its constant is quantized")
+            self.editor.replace(node, self.unrounded(node))
+        elif (marker, node.inputs[0]) in self._results:
+            self.editor.replace(node, self._results[marker, node.inputs[0]])
+        else:
+            self._results[marker, node.inputs[0]] = self._results[marker, result] = result
+            raise Declined("it is the first to round its input")
+
+
+class NameAxesPass(ir.passes.InPlacePass):
+    """Renames the exporter's symbols, as in [s77, 3] => [batch, 3]. ``labels`` has a name for (tensor, axis)."""
+
+    def __init__(self, labels: Mapping[tuple[str, int], str]) -> None:
+        self.labels = labels
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        names: dict[str, str] = {}
+        for value in (*model.graph.inputs, *model.graph.outputs):
+            for axis, size in enumerate(value.shape or ()):
+                if not isinstance(size, int) and (label := self.labels.get((str(value.name), axis))):
+                    names.setdefault(str(size), label)
+        for value in activations(model.graph):
+            if value.shape is not None:
+                value.shape = ir.Shape([names.get(str(size), size) for size in value.shape])
+        return ir.passes.PassResult(model, bool(names))

@@ -13,8 +13,7 @@ from onnx_ir.passes.common import ShapeInferencePass
 
 from fxquant.kinds import PRODUCTS, Kind
 from fxquant.runtime.editor import Editor
-from fxquant.runtime.operators import COPYING, kind_of
-from fxquant.runtime.queries import producer
+from fxquant.runtime.operators import COPYING, kind_of, producer
 
 _FLOAT, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 _LARGEST = float(np.finfo(np.float16).max)

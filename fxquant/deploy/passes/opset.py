@@ -13,7 +13,7 @@ import onnx_ir as ir
 from fxquant.deploy.markers import Marker, Role
 from fxquant.errors import ConfigError, ExportError
 from fxquant.runtime.editor import Declined, NodePass
-from fxquant.runtime.queries import constant, operand
+from fxquant.runtime.operators import constant, operand
 
 _LOWEST, _EXPORTED, _HIGHEST = 13, 18, 23
 

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnxscript.rewriter import MatchContext, MatchResult, RewritePass, RewriterContext, RewriteRule
 from onnxscript.rewriter.pattern import OpsetPatternBuilder, Var
 
-from fxquant.runtime.queries import constant
+from fxquant.runtime.operators import constant
 
 
 def rewrite_patterns() -> RewritePass:

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from fxquant.deploy.markers import Marker, Role, call_name
 from fxquant.deploy.passes.base import MarkerPass, broadcast, is_narrow, storage_type
-from fxquant.runtime.queries import operand
+from fxquant.runtime.operators import operand
 
 
 class QdqPass(MarkerPass):

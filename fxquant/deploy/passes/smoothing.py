@@ -22,8 +22,7 @@ from fxquant.deploy.markers import DOMAIN, Marker, Role
 from fxquant.deploy.passes.base import MarkerPass
 from fxquant.kinds import Kind
 from fxquant.runtime.editor import Declined
-from fxquant.runtime.operators import kind_of
-from fxquant.runtime.queries import constant, operand, readers
+from fxquant.runtime.operators import constant, kind_of, operand, readers
 from fxquant.scheme import along
 
 # For each step: its operator, and the endings that the file gives the names of its constant and of its result.
@@ -118,9 +117,8 @@ class SmoothingPass(MarkerPass):
         if (grid := self.grid(node)).axis != axis or grid.block_size:
             raise Declined("the layer before it has no scale for each channel")
         value = marker.value * along(scale, axis, marker.value.dim())
-        return replace(
-            marker, grid=replace(grid, scale=grid.scale * scale), value=value, codes=grid.codes(marker.value)
-        )
+        scaled = replace(grid, scale=grid.scale * scale)
+        return replace(marker, grid=scaled, value=value, codes=grid.codes(marker.value))
 
 
 def _sole_producer(reader: ir.Node, place: int = 0) -> ir.Node | None:

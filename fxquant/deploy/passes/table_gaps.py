@@ -14,8 +14,7 @@ from fxquant.deploy.markers import DOMAIN, Role
 from fxquant.deploy.passes.base import MarkerPass
 from fxquant.fusion_rules import TENSORRT_TABLE
 from fxquant.kinds import PRODUCTS, Kind
-from fxquant.runtime.operators import kind_of
-from fxquant.runtime.queries import operand, producer
+from fxquant.runtime.operators import kind_of, operand, producer
 
 APART = "_apart"  # In the name of such a Max.
 # Rounding the operands of these rounds their result.

@@ -6,7 +6,8 @@ to round(x + e), and to nothing else.
 
 import functools
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,11 +18,11 @@ from torch import Tensor
 from fxquant.deploy.verification.choices import Choices
 from fxquant.deploy.verification.simulation import Simulation, Step
 from fxquant.errors import EngineError
-from fxquant.runtime import Runner, create_runner
-from fxquant.runtime.onnx_files import save_model
+from fxquant.runtime.onnx_files import ModelSource, save_model
+from fxquant.runtime.runners import create_runner
 
-# Float error, relative to a tensor's largest value, and that of FP16.
-_ERROR, _HALF_ERROR = 3e-5, 4e-3
+TensorFunction = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
+_ERROR, _HALF_ERROR = 3e-5, 4e-3  # The float error of FP32 and of FP16, relative to a tensor's largest value.
 
 
 @dataclass(frozen=True)
@@ -40,38 +41,33 @@ class CutGraph:
         self._whole, model = model, model.clone()
         graph = model.graph
         values = {value.name: value for node in graph for value in node.outputs}
-        self.half = any(value.dtype == ir.DataType.FLOAT16 for value in graph.initializers.values())
-        self.half |= any(
-            node.attributes.get_int("to") == ir.DataType.FLOAT16 for node in graph if node.op_type == "Cast"
-        )
+        types = [node.attributes.get_int("to") for node in graph if node.op_type == "Cast"]
+        self.half = ir.DataType.FLOAT16 in (*types, *(value.dtype for value in graph.initializers.values()))
         self.results = list(graph.outputs)
         self.cuts: dict[str, ir.Value] = {}
         for step in simulation.steps:
             # As an output of the graph, the tensor has taken that name.
             codes = values.get(f"{step.call}_quantized")
             value = values.get(f"{step.call}_dequantized") or (codes and codes.consumers()[0].outputs[0])
-            if step.round is None or not value:
-                continue
-            self.cuts[step.call] = value
-            graph.inputs.append(fed := ir.val(f"{step.call}_fed", ir.DataType.FLOAT, None))
-            for reader, index in list(value.uses()):
-                reader.replace_input_with(index, fed)
+            if step.round is not None and value:
+                self.cuts[step.call] = value
+                graph.inputs.append(fed := ir.val(f"{step.call}_fed", ir.DataType.FLOAT, None))
+                for reader, index in list(value.uses()):
+                    reader.replace_input_with(index, fed)
         self.choices = Choices(graph)
-        self._runner = _runner(model, [*self.cuts.values(), *self.choices.operands])
+        self._run = _runner(model, [*self.cuts.values(), *self.choices.operands])
 
     def outcomes(self, simulation: Simulation) -> list[Outcome]:
         """Return the outcome for each tensor that can be compared. The outputs come last."""
         steps = {step.call: step for step in simulation.steps if step.call in self.cuts and step.round}
         if missing := [call for call in self.cuts if call not in steps]:
             return [Outcome(Step(missing[0], simulation.layer, torch.empty(0), None), "the model does not compute it")]
-        try:
+        with suppress(EngineError):  # If the whole graph fails too, that is raised below.
             outcomes = list(self._outcomes(simulation, steps))
             if not any(each.fault and each.fault.startswith("its shape") for each in outcomes):
                 return outcomes
-        except EngineError:
-            pass  # If the whole graph fails too, that is raised next.
         # Code may lay a tensor out otherwise under export, as transformers does by repeating grouped keys.
-        found = run(self._uncut, simulation.inputs)
+        found = self._run_uncut(simulation.inputs)
         shapes = {call: found[str(value.name)].shape for call, value in self.cuts.items()}
         steps = {call: replace(step, value=_reshaped(step.value, shapes[call])) for call, step in steps.items()}
         for call, step in steps.items():
@@ -80,23 +76,21 @@ class CutGraph:
         return list(self._outcomes(simulation, steps))
 
     @functools.cached_property
-    def _uncut(self) -> Runner:
+    def _run_uncut(self) -> TensorFunction:
         model, names = self._whole.clone(), {value.name for value in self.cuts.values()}
         return _runner(model, [value for node in model.graph for value in node.outputs if value.name in names])
 
     def _outcomes(self, simulation: Simulation, steps: Mapping[str, Step]) -> Iterator[Outcome]:
         feed = dict(simulation.inputs)
         feed |= {f"{call}_fed": step.round(step.value) for call, step in steps.items() if step.round}
-        found = run(self._runner, feed)
+        found = self._run(feed)
         error = _HALF_ERROR if self.half else _ERROR
-        perturbed = functools.cache(lambda: run(self._runner, _perturbed(feed, _HALF_ERROR / 4 if self.half else 2e-6)))
+        perturbed = functools.cache(lambda: self._run(_perturbed(feed, _HALF_ERROR / 4 if self.half else 2e-6)))
         uncertain = functools.cache(lambda: self.choices.uncertain_shares(feed | found, error))
         pairs = [(step, self.cuts[call]) for call, step in steps.items()]
         for value, expected in zip(self.results, simulation.outputs, strict=True):
             if not any(value is cut for cut in self.cuts.values()):
-                # Code that squeezes all axes of size 1 gives the same values in the same order.
-                same = found[str(value.name)].squeeze().shape == expected.squeeze().shape
-                expected = expected.reshape(found[str(value.name)].shape) if same else expected
+                expected = shaped_like(expected, found[str(value.name)])
                 pairs.append((Step(str(value.name), simulation.layer, expected, None), value))
         for step, value in pairs:
             name = str(value.name)
@@ -112,12 +106,18 @@ class CutGraph:
             yield Outcome(step, fault, bool(fault) and share <= uncertain().get(value, 0))
 
 
-def run(runner: Runner, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    outputs = runner.run({name: x.contiguous().numpy() for name, x in inputs.items()})
-    return {name: torch.from_numpy(array) for name, array in outputs.items()}
+def open_runner(model: ModelSource, optimize: bool = False) -> TensorFunction:
+    """Return a function that runs a model on ONNX Runtime, and that takes and returns tensors by name."""
+    runner = create_runner(model, optimize=optimize, threads=torch.get_num_threads())
+
+    def run(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        outputs = runner.run({name: x.contiguous().numpy() for name, x in inputs.items()})
+        return {name: torch.from_numpy(array) for name, array in outputs.items()}
+
+    return run
 
 
-def _runner(model: ir.Model, extra_outputs: list[ir.Value]) -> Runner:
+def _runner(model: ir.Model, extra_outputs: list[ir.Value]) -> TensorFunction:
     """Return a runner that also returns ``extra_outputs``. The model is changed."""
     graph = model.graph
     for value in extra_outputs:
@@ -129,7 +129,12 @@ def _runner(model: ir.Model, extra_outputs: list[ir.Value]) -> Runner:
             value.shape = None
     with tempfile.TemporaryDirectory(prefix="fxquant-") as folder:
         save_model(model, path := Path(folder, "cut.onnx"))
-        return create_runner(path, optimize=False, threads=torch.get_num_threads())
+        return open_runner(path)
+
+
+def shaped_like(x: Tensor, y: Tensor) -> Tensor:
+    """Return ``x`` in the shape of ``y`` if they differ only in axes of size 1, which the model's code may squeeze."""
+    return x.reshape(y.shape) if x.squeeze().shape == y.squeeze().shape else x
 
 
 def _reshaped(x: Tensor, shape: torch.Size) -> Tensor:

@@ -69,13 +69,9 @@ def _share_near_ties(node: ir.Node, tensors: Mapping[str, Tensor], error: float)
     """Return the share of a choice's values that lie within ``error`` of its threshold or of a rival."""
     if _is_random(node) or node.op_type == "NonMaxSuppression":
         return 1.0
-    x, *others = (
-        tensors[str(each.name)].double()
-        if each.const_value is None
-        else torch.tensor(each.const_value.numpy()).double()
-        for each in node.inputs
-        if each is not None
-    )
+    operands = [each for each in node.inputs if each is not None]
+    arrays = (tensors[str(x.name)] if x.const_value is None else torch.tensor(x.const_value.numpy()) for x in operands)
+    x, *others = (each.double() for each in arrays)
     if not x.numel():
         return 0.0
     floats = [x, *others] if node.op_type in _COMPARING else [x]

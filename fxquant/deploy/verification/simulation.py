@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
-from fxquant.deploy.flat import Flat, export_copy
-from fxquant.deploy.inputs import ExampleCall
+from fxquant.deploy.export.example import ExampleCall
+from fxquant.deploy.export.flat_model import Flat, export_copy, unquantized_copy
 from fxquant.deploy.markers import call_name, marker_name
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.nn.interception import intercept
@@ -28,6 +28,9 @@ class Step:
     call: str = ""
     round: Callable[[Tensor], Tensor] | None = None
 
+    def describe(self, fault: str | None) -> str:
+        return f"first at the layer {self.layer!r}, in {self.call or self.name!r}: {fault}"
+
 
 @dataclass
 class Simulation:
@@ -38,10 +41,10 @@ class Simulation:
 
 
 class Simulator:
-    """Runs a copy of a prepared model, and records each run."""
+    """Runs a copy of a prepared model, and records each run. ``unquantized`` is a copy with quantization off."""
 
     def __init__(self, model: nn.Module, call: ExampleCall) -> None:
-        self._flat = Flat(export_copy(model), call)
+        self._flat, self.unquantized = Flat(export_copy(model), call), Flat(unquantized_copy(model), call)
         self._found, self._calls = Simulation({}), Counter[str]()
         scales = (each.smoothing_scale for each in quantizers(self._flat.model).values())
         self.smoothing_scales = [scale.reshape(-1) for scale in scales if scale is not None]
@@ -59,7 +62,7 @@ class Simulator:
     ) -> object:
         if isinstance(x, Tensor) and x.is_floating_point() and quantizer.quantizing:
             name = marker_name(name, quantizer, on_grid)
-            value = x.clone() if on_grid or quantizer.smoothing_scale is None else quantizer.amplified(x)
+            value = x.clone() if on_grid or quantizer.smoothing_scale is None else quantizer.smoothed(x)
             call = call_name(name, self._calls[name])
             self._found.steps.append(Step(name, self._found.layer, value, quantizer.grid(), call, quantizer.quantize))
             self._calls[name] += 1

@@ -1,35 +1,72 @@
 """``verify``: constants first, then runs on the example, on other values and at other sizes, then the table route."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 
-from fxquant.custom_quantizer.record import backend_of, backends_in, is_prepared, record_of
-from fxquant.deploy.conditions import Condition
-from fxquant.deploy.export import traceable_inputs
-from fxquant.deploy.flat import Flat, export_copy, unquantized_copy
-from fxquant.deploy.inputs import ExampleCall, bound, entry_point
-from fxquant.deploy.interface import Interface, example_inputs_of
-from fxquant.deploy.state import with_state
-from fxquant.deploy.verification.activations import Outcome
-from fxquant.deploy.verification.constants import Constants
-from fxquant.deploy.verification.result import Verification
-from fxquant.deploy.verification.runs import Runs, described, differs
-from fxquant.deploy.verification.simulation import Simulator
-from fxquant.deploy.verification.table import table_cost, table_fault
+from fxquant.custom_quantizer import Backend
+from fxquant.custom_quantizer.preparation import backend_of, backends_in, is_prepared, preparation_of
+from fxquant.deploy.export.example import ExampleCall, bound, entry_point
+from fxquant.deploy.export.flat_model import Flat, export_copy
+from fxquant.deploy.export.interface import Interface, example_inputs_of
+from fxquant.deploy.export.size_conditions import Condition
+from fxquant.deploy.export.state import with_state
+from fxquant.deploy.export.tracing import traceable_inputs
+from fxquant.deploy.verification.activations import open_runner, shaped_like
+from fxquant.deploy.verification.contents import constant_fault, table_fault
+from fxquant.deploy.verification.runs import Runs, SizeRuns, differs, first_line
+from fxquant.deploy.verification.simulation import Simulation, Simulator
 from fxquant.errors import ConfigError, EngineError
 from fxquant.nn.parts import standalone
 from fxquant.runtime.onnx_files import load_model, model_files, to_ir
-from fxquant.utils.metrics import OutputErrors
+from fxquant.runtime.table_to_graph import replay_table
+from fxquant.utils.metrics import OutputErrors, describe_levels
 from fxquant.utils.modules import unwrap
 
 _TABLE_FILES = ("_deploy_model.onnx", "_calibration.cache", "_clip_ranges.json")
 _FUSED_BY_ONNXRUNTIME = ("ONNXRuntime", "ONNX_QNN")
+_NOT_RUNNABLE = ("NOT_IMPLEMENTED", "is not a registered", "opset")  # In errors that are no fault of the file.
+
+
+@dataclass(frozen=True)
+class Verification:
+    """What agreed with the simulation, how far the file is from float, and what could not be checked.
+
+    The figures are signal to noise in dB. ``snr_db`` has each output's against ``reference``, on the example, and
+    ``held_out_snr_db`` what ``quantize`` measured. ``table_cost`` is what TensorRT's table route loses. ``sizes`` are
+    the other sizes at which the file was run. ``notes`` is not empty if it could not be run at all.
+    """
+
+    weights: int
+    tensors: int
+    table_cost: float | None = None
+    table_float_layers: Sequence[str] = ()
+    notes: tuple[str, ...] = ()
+    snr_db: Mapping[str, float] = field(default_factory=dict)
+    reference: str = ""
+    held_out_snr_db: Mapping[str, float] = field(default_factory=dict)
+    sizes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    unchecked: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        text = f"Verified: {self.weights} weights and biases, and {self.tensors} tensors, match the simulation"
+        sizes = "; ".join(f"{label} = {', '.join(map(str, lengths))}" for label, lengths in self.sizes.items())
+        text += f", also at {sizes}." if sizes else "."
+        if self.snr_db:
+            text += f" The file's signal to noise against {self.reference}: {describe_levels(self.snr_db)}."
+        if self.held_out_snr_db:
+            text += (
+                f" quantize measured {describe_levels(self.held_out_snr_db)} against the float model, on held-out data."
+            )
+        if self.table_cost is not None:
+            text += f" The table route costs {self.table_cost:.1f} dB on the example input"
+            text += f", and leaves {len(self.table_float_layers)} layers in float." if self.table_float_layers else "."
+        return text + (f" Not checked: {'; '.join(self.unchecked)}." if self.unchecked else "")
 
 
 @runtime_checkable
@@ -55,6 +92,7 @@ def verify(
     ``float_model``, or else against ``model`` with quantization off.
     """
     backend_of(model)
+    check_float_model(float_model)
     path, model = exported.onnx if isinstance(exported, Exported) else Path(exported), standalone(model)
     example = example_inputs
     if example is None:
@@ -79,86 +117,106 @@ def verify_call(
     is_random: bool = False,
 ) -> Verification:
     """Verify the files at ``path``. ``conditions`` are those that the trace assumed of the dynamic sizes."""
-    check_float_model(float_model)
-    backend = backend_of(model)
-    whole = path.with_stem(path.stem.removesuffix(backend.qdq_suffix))
-    if (graph := whole.with_stem(whole.stem + backend.qdq_suffix)).exists():
-        path = graph
-    proto = load_model(path, external_weights=False)
-    file, sizes = to_ir(proto, path.parent), Interface.of(proto).sizes
-    call = _named_as(call, [str(each.name) for each in file.graph.inputs], path)
-    simulator, unquantized = Simulator(model, call), Flat(unquantized_copy(model), call)
-    first = simulator.run(traceable_inputs(unquantized, sizes))
-    if len(file.graph.outputs) != len(first.outputs):
-        raise differs(path, "it has another number of inputs or outputs")
-    constants = Constants(file.graph, simulator.smoothing_scales)
-    for step in first.steps:
-        if fault := constants.fault(step):
-            raise differs(path, described(Outcome(step, fault)))
-    stripped, *tables = (path.with_name(path.stem + suffix) for suffix in _TABLE_FILES)
-    has_table = backend.table and all(each.exists() for each in (stripped, *tables))
-    table_problem = has_table and table_fault(file.graph, stripped, tables)
-    weights = len({step.name for step in first.steps if step.round is None})
+    files = _Files(path, backend_of(model))
+    call = files.named(call)
+    simulator = Simulator(model, call)
+    first = simulator.run(traceable_inputs(simulator.unquantized, files.sizes))
+    files.check_constants(first, simulator.smoothing_scales)
     # What was measured of a whole model says nothing of a part, a wrapper or another method.
-    accuracy = record_of(model).accuracy if is_prepared(model) and call.method in (None, "forward") else None
+    accuracy = preparation_of(model).accuracy if is_prepared(model) and call.method in (None, "forward") else None
+    weights = len({step.name for step in first.steps if step.round is None})
     result = Verification(weights, 0, held_out_snr_db=dict((accuracy or {}).get("snr_db", {})))
+
     try:
-        optimize = backend.name in _FUSED_BY_ONNXRUNTIME
-        runs = Runs(file, whole if whole.exists() else path, optimize, simulator, unquantized, first)
+        runs = Runs(files.model, files.final, files.backend.name in _FUSED_BY_ONNXRUNTIME, simulator, first)
         tensors, outputs = runs.check(first)
     except EngineError as error:
-        cause = str(error).split("\n")[0]
-        if not any(text in str(error) for text in ("NOT_IMPLEMENTED", "is not a registered", "opset")):
-            raise differs(path, cause) from error
-        if table_problem:
-            raise differs(path, table_problem) from None
-        unchecked = ("all that the file computes", *(f"sizes that break {each}" for each in conditions if each.source))
-        return replace(result, notes=(f"Only the constants of {path.name} are verified. {cause}",), unchecked=unchecked)
-    if table_problem:
-        raise differs(path, table_problem)
-    simulated, is_stretched = first.outputs, first.inputs is not call.inputs
+        if not any(text in str(error) for text in _NOT_RUNNABLE):
+            raise differs(files.qdq, first_line(error)) from error
+        files.check_table()
+        note = f"Only the constants of {files.qdq.name} are verified. {first_line(error)}"
+        branches = (f"sizes that break {each}" for each in conditions if each.source)
+        return replace(result, notes=(note,), unchecked=("all that the file computes", *branches))
+    files.check_table()
+    simulated, size_runs = first.outputs, SizeRuns(runs, files.sizes, conditions)
     del first  # It holds every tensor of the model.
-    if is_stretched:
-        example = simulator.run(call.inputs)
-        try:
-            simulated, outputs = example.outputs, runs.check_size(example, sizes, conditions)
-        except EngineError as error:
-            raise differs(path, f"it fails at the example's sizes: {str(error).splitlines()[0]}") from error
-        del example
+    if runs.inputs is not call.inputs:  # The example was too short to trace.
+        simulated, outputs = _run_example(size_runs, simulator.run(call.inputs), files.qdq)
     runs.try_values()
-    runs.try_sizes(sizes, conditions)
+    result = replace(result, tensors=tensors, sizes=size_runs.try_sizes(), unchecked=tuple(runs.unchecked))
 
-    exact = (unquantized if float_model is None else Flat(export_copy(unwrap(float_model)), call)).run(call.inputs)
-    errors = _errors(exact, outputs)
-    unchecked = (*runs.unchecked, *(f"{name!r} against float, as {why}" for name, why in errors.uncompared.items()))
-    if has_table and len(model_files(stripped)) == 1:  # The replay has to fit into one protobuf.
-        cost, float_layers = table_cost(exact, simulated, call.inputs, stripped, tables[0])
-        result = replace(result, table_cost=cost, table_float_layers=tuple(float_layers))
-    elif has_table:
-        unchecked += ("the cost of the table route, for a model beyond 2 GB",)
-    elif not backend.table and (others := [each for each in backend.writers if each != "qlinear"]):
-        unchecked += (f"the files in the format of {', '.join(others)}",)
+    in_float = simulator.unquantized if float_model is None else Flat(export_copy(unwrap(float_model)), call)
     reference = "the model with quantization off" if float_model is None else "the float model"
     reference += ", on random input" if is_random else ", on the example"
-    measured = replace(result, tensors=tensors, snr_db=errors.by_output, reference=reference)
-    return replace(measured, sizes=dict(runs.sizes), unchecked=unchecked)
+    exact = in_float.run(call.inputs)
+    result = _with_error(replace(result, reference=reference), exact, outputs)
+    return _with_table_cost(result, files, call.inputs, exact, simulated)
 
 
-def _named_as(call: ExampleCall, names: list[str], path: Path) -> ExampleCall:
-    """Return the call with the file's names for its inputs, which go by position unless the names are the same."""
-    if len(names) != len(call.inputs):
-        raise differs(path, "it has another number of inputs or outputs")
-    if set(names) == call.inputs.keys():
-        return call
-    return replace(call, inputs=dict(zip(names, call.inputs.values(), strict=True)))
+class _Files:
+    """The files of one export: the Q/DQ graph, the model that users run, and those of the table route, if any."""
+
+    def __init__(self, path: Path, backend: Backend) -> None:
+        final = path.with_stem(path.stem.removesuffix(backend.qdq_suffix))
+        qdq = final.with_stem(final.stem + backend.qdq_suffix)
+        self.backend, self.qdq = backend, qdq if qdq.exists() else path
+        self.final = final if final.exists() else self.qdq
+        proto = load_model(self.qdq, external_weights=False)
+        self.model, self.sizes = to_ir(proto, path.parent), Interface.of(proto).sizes
+        self.stripped, *self.tables = (path.with_name(self.qdq.stem + suffix) for suffix in _TABLE_FILES)
+        self.has_table = backend.table and all(each.exists() for each in (self.stripped, *self.tables))
+
+    def named(self, call: ExampleCall) -> ExampleCall:
+        """Return the call with the file's names for its inputs, which go by position unless the names are the same."""
+        names = [str(each.name) for each in self.model.graph.inputs]
+        if len(names) != len(call.inputs):
+            raise differs(self.qdq, "it has another number of inputs or outputs")
+        if set(names) == call.inputs.keys():
+            return call
+        return replace(call, inputs=dict(zip(names, call.inputs.values(), strict=True)))
+
+    def check_constants(self, simulation: Simulation, smoothing_scales: list[Tensor]) -> None:
+        if len(self.model.graph.outputs) != len(simulation.outputs):
+            raise differs(self.qdq, "it has another number of inputs or outputs")
+        if fault := constant_fault(self.model.graph, simulation.steps, smoothing_scales):
+            raise differs(self.qdq, fault)
+
+    def check_table(self) -> None:
+        if self.has_table and (fault := table_fault(self.model.graph, self.stripped, self.tables)):
+            raise differs(self.qdq, fault) from None
 
 
-def _errors(exact: Sequence[Tensor], outputs: dict[str, Tensor]) -> OutputErrors:
+def _run_example(runs: SizeRuns, example: Simulation, path: Path) -> tuple[list[Tensor], dict[str, Tensor]]:
+    """Return the simulation's outputs and the file's at the example's own sizes. Raise if they differ."""
+    try:
+        return example.outputs, runs.check(example)
+    except EngineError as error:
+        raise differs(path, f"it fails at the example's sizes: {first_line(error)}") from error
+
+
+def _with_error(result: Verification, exact: list[Tensor], outputs: dict[str, Tensor]) -> Verification:
+    """Return ``result`` with the signal to noise of the file's ``outputs`` against the ``exact`` ones."""
     if len(exact) != len(outputs):
         raise ConfigError(f"float_model gives {len(exact)} outputs, and the file {len(outputs)}. Pass the same model.")
-    pairs = zip(outputs.items(), exact, strict=True)
     errors = OutputErrors()
-    errors.add(
-        {name: x.reshape(y.shape) if x.squeeze().shape == y.squeeze().shape else x for (name, y), x in pairs}, outputs
-    )
-    return errors
+    errors.add({name: shaped_like(x, outputs[name]) for name, x in zip(outputs, exact, strict=True)}, outputs)
+    uncompared = (f"{name!r} against float, as {why}" for name, why in errors.uncompared.items())
+    return replace(result, snr_db=errors.by_output, unchecked=(*result.unchecked, *uncompared))
+
+
+def _with_table_cost(
+    result: Verification, files: _Files, inputs: dict[str, Tensor], exact: list[Tensor], simulated: list[Tensor]
+) -> Verification:
+    """Return ``result`` with the dB that the table route loses, or else with the files that are not checked."""
+    if not files.has_table:
+        others = [] if files.backend.table else [each for each in files.backend.writers if each != "qlinear"]
+        formats = [f"the files in the format of {', '.join(others)}"] if others else []
+        return replace(result, unchecked=(*result.unchecked, *formats))
+    if len(model_files(files.stripped)) > 1:  # The replay has to fit into one protobuf.
+        return replace(result, unchecked=(*result.unchecked, "the cost of the table route, for a model beyond 2 GB"))
+    replay = replay_table(files.stripped, files.tables[0])
+    ours, theirs = OutputErrors(), OutputErrors()
+    ours.add(exact, simulated)
+    theirs.add(exact, list(open_runner(replay.model)(inputs).values()))
+    cost = 0.0 if ours.snr == theirs.snr else ours.snr - theirs.snr
+    return replace(result, table_cost=cost, table_float_layers=tuple(replay.float_layers))

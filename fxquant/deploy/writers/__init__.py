@@ -1,7 +1,7 @@
-"""A writer for each format. A new one is a file here and its name in the import below, which registers it."""
+"""A writer for each format. A new one is a function with ``@register_writer``, in a file that is imported below."""
 
-from fxquant.deploy.writers import nnie, openvino, ppl, qlinear, snpe, stpu, tengine, tensorrt, vitis  # noqa: F401
+from fxquant.deploy.writers import tables, tensorrt  # noqa: F401
+from fxquant.deploy.writers.graphs import write_qdq
 from fxquant.deploy.writers.job import WRITERS, Job, register_writer
-from fxquant.deploy.writers.qdq import write_qdq
 
 __all__ = ["WRITERS", "Job", "register_writer", "write_qdq"]

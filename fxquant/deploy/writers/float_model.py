@@ -1,36 +1,26 @@
 """A float model and the grid of each of its tensors, for the runtimes that read those from a table."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import onnx_ir as ir
-from torch import Tensor
 
 from fxquant.deploy.markers import MarkedModel, Marker, Role
-from fxquant.deploy.passes.strip import StripMarkersPass
+from fxquant.deploy.passes.base import MarkerPass
+from fxquant.deploy.passes.smoothing import SCALE, UNSCALE, add_step
 from fxquant.fusion_rules import TENSORRT_TABLE, same_grid_operands
 from fxquant.kinds import Kind
 from fxquant.runtime.fusions import OnnxView
-from fxquant.runtime.onnx_files import save_model
-from fxquant.runtime.operators import RESHAPING, kind_of
-from fxquant.runtime.queries import activations, may_be_float32, operand, readers
+from fxquant.runtime.operators import RESHAPING, activations, kind_of, may_be_float32, operand, readers
 from fxquant.scheme import Grid
 
 
 class FloatModel:
-    """A copy of a marked model without its markers. Its weights lie on their grids.
-
-    If the table's ranges always end at the code ``highest_code``, activations with fewer codes get a Clip.
-    """
+    """A copy of a marked model without its markers. Its weights lie on their grids."""
 
     def __init__(self, marked: MarkedModel, highest_code: int | None = None) -> None:
         strip = StripMarkersPass(marked.markers, highest_code)
         self.model = strip(marked.model.clone()).model
         self.graph, self._tensors = self.model.graph, strip.tensors
-
-    def save(self, path: Path) -> None:
-        """Drop the nodes that no output needs, and write the model."""
-        save_model(self.model, path)
 
     def marked(self, *roles: Role) -> list[tuple[ir.Value, Marker, Grid]]:
         """Return each tensor that had a marker of one of the ``roles``, with that marker and its grid."""
@@ -92,12 +82,43 @@ def _since_pooling(value: ir.Value) -> list[ir.Value]:
     return chain if node else []
 
 
-def ends(grid: Grid) -> tuple[Tensor, Tensor]:
-    """Return the lowest and the highest value of a grid, in float64."""
-    scale, zero_point = grid.scale.double(), grid.zero_point.double()
-    return scale * (grid.quant_min - zero_point), scale * (grid.quant_max - zero_point)
+class StripMarkersPass(MarkerPass):
+    """Ensures that no marker is left. ``tensors`` then has each marker, with the tensor that it stood on.
 
+    weight or bias                 =>  its value, which lies on its grid
+    activation or range            =>  x              after a Clip, if its codes end below a table's ``highest_code``
+    range with a smoothing scale   =>  (x * s) / s    so that the table can round the tensor in between
+    """
 
-def bits(grid: Grid) -> int:
-    """Return the number of bits that the grid's codes need."""
-    return (grid.quant_max - grid.quant_min).bit_length()
+    def __init__(self, markers: list[Marker], highest_code: int | None = None) -> None:
+        super().__init__(markers)
+        self.highest_code = highest_code
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        self.tensors: list[tuple[ir.Value, Marker]] = []
+        self._repeats = self._second_roundings(model.graph)
+        return super().call(model)
+
+    def rewrite(self, node: ir.Node) -> None:
+        marker, x = self.marker(node), self.unrounded(node)
+        clips = marker.role is Role.ACTIVATION and self.highest_code and self.grid(node).quant_max < self.highest_code
+        if marker.role is Role.RANGE and marker.smoothing_scale is not None:
+            x = add_step(self, node, SCALE, x, marker.smoothing_scale)
+            self.editor.replace(node, add_step(self, node, UNSCALE, x, 1 / marker.smoothing_scale))
+        else:
+            x = self.editor.replace(node, self.clip(node, x) if clips else x)
+        if clips or node not in self._repeats:
+            self.tensors.append((x, marker))
+
+    def _second_roundings(self, graph: ir.Graph) -> set[ir.Node]:
+        """Return the markers that round a rounded tensor. A table has one range for it, and the first one suffices."""
+        rounded: set[ir.Value | None] = set()
+        found = set()
+        for node in self.select(graph):
+            marker = self.marker(node)
+            rounds, was_rounded = marker.role is Role.ACTIVATION, not rounded.isdisjoint(node.inputs)
+            if rounds and was_rounded:
+                found.add(node)
+            if rounds or (was_rounded and marker.smoothing_scale is None):
+                rounded.add(node.outputs[0])
+        return found

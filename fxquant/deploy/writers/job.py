@@ -4,9 +4,8 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
 
-from fxquant.deploy.axes import Size
+from fxquant.deploy.export.dynamic_axes import Size
 from fxquant.deploy.markers import MarkedModel
 
 
@@ -34,14 +33,14 @@ class Job:
         self.write_text(suffix, json.dumps(value, indent=4))
 
 
-_Writer = TypeVar("_Writer", bound=Callable[[Job], None])
-WRITERS: dict[str, Callable[[Job], None]] = {}
+Writer = Callable[[Job], None]
+WRITERS: dict[str, Writer] = {}
 
 
-def register_writer(name: str) -> Callable[[_Writer], _Writer]:
+def register_writer(name: str) -> Callable[[Writer], Writer]:
     """Return a decorator that lets a backend list a function of a ``Job`` among its ``writers``, as ``name``."""
 
-    def register(writer: _Writer) -> _Writer:
+    def register(writer: Writer) -> Writer:
         WRITERS[name] = writer
         return writer
 

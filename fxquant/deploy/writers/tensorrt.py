@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
-from fxquant.deploy.axes import Size
-from fxquant.deploy.markers import Marker, Role
+from fxquant.deploy.export.dynamic_axes import Size
+from fxquant.deploy.markers import MarkedModel, Marker, Role
 from fxquant.deploy.passes.table_gaps import TableGapsPass
 from fxquant.deploy.writers.float_model import FloatModel
 from fxquant.deploy.writers.job import Job, register_writer
-from fxquant.runtime import format_calibration_cache, format_clip_ranges
+from fxquant.runtime.onnx_files import save_model
 from fxquant.runtime.profiles import DEFAULT_BATCHES
+from fxquant.runtime.tables import format_calibration_cache, format_clip_ranges
 
 TABLE_NAMES = "fxquant.table"  # In the float model's metadata: the tensors that its table must list.
 
@@ -28,13 +29,13 @@ def write_tensorrt(job: Job) -> None:
     is_integer = all(each.grid.format.is_integer and not each.grid.block_size for each in markers if each.grid)
     if not is_integer or not any(each.role is Role.ACTIVATION for each in markers):
         return  # A table can only describe INT8 layers.
-    marked, make_gaps = job.marked.copy(), TableGapsPass(markers)
+    marked, make_gaps = MarkedModel(job.marked.model.clone(), markers), TableGapsPass(markers)
     make_gaps(marked.model)
     gaps = {value.name for value in make_gaps.gaps}
     model = FloatModel(marked, highest_code=127)
     scales = {name: grid.scale.item() for name, grid in model.tensor_grids().items() if name not in gaps}
     model.model.metadata_props[TABLE_NAMES] = json.dumps(list(scales))
-    model.save(job.path("_deploy_model.onnx"))
+    save_model(model.model, job.path("_deploy_model.onnx"))
     job.write_text("_clip_ranges.json", format_clip_ranges(scales))
     job.write_text("_calibration.cache", format_calibration_cache(scales, job.tensorrt_version))
     if rescaled := list(_rescaled_layers(model)):

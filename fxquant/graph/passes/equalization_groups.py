@@ -46,7 +46,7 @@ class EqualizationGroup:
         factor = factor.detach().float()
         for quantizer in (*self.quantizers, *(layer.weight_fake_quant for layer in self.writers)):
             if quantizer in self.heads:
-                quantizer.amplify(factor.reshape(-1, *[1] * self.rank))
+                quantizer.add_smoothing_scale(factor.reshape(-1, *[1] * self.rank))
             else:
                 earlier = quantizer.input_factor
                 quantizer.input_factor = factor.clone() if earlier is None else earlier * factor

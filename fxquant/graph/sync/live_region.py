@@ -186,8 +186,6 @@ class LiveRegion:
         self.guards = Guards(reads, parents, [each for each in modules if module_op(each) and each in reads.called])
         self._variants, self._dynamic_arguments = {}, {}
 
-    watch, watchable = reset_guards, property(lambda self: self.inlined)  # Alias.
-
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_variants": {}}
 

@@ -2,13 +2,14 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 
 import numpy as np
 import onnx
 
-from fxquant.errors import ConfigError, EngineError, FxquantError, unknown
+from fxquant.errors import ConfigError, unknown
+from fxquant.runtime.loading import runtime_errors
 from fxquant.runtime.onnx_files import ModelSource, input_signatures, load_model
 from fxquant.runtime.profiles import fits
 from fxquant.runtime.report import Layer
@@ -52,16 +53,8 @@ class Runner(ABC):
     def _run(self, feed: dict[str, np.ndarray]) -> Sequence[np.ndarray]:
         """Return the outputs, in the order of ``output_names``."""
 
-    @contextmanager
-    def _explained(self, action: str, remedy: str) -> Iterator[None]:
-        """Turn the runtime's exceptions into an `EngineError` that names the action and the remedy."""
-        try:
-            yield
-        except FxquantError:
-            raise
-        # The runtimes' exceptions share no narrower base.
-        except Exception as error:
-            raise EngineError(f"The runtime cannot {action} {self._label}: {str(error).strip()}\n{remedy}") from error
+    def _explained(self, action: str, remedy: str) -> AbstractContextManager[None]:
+        return runtime_errors(f"The runtime cannot {action} {self._label}", remedy)
 
     def _checked(self, name: str, array: np.ndarray) -> np.ndarray:
         dtype, shape = self._inputs[name]

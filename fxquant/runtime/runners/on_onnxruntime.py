@@ -17,8 +17,7 @@ from fxquant.runtime.onnx_files import ModelSource, open_model
 from fxquant.runtime.report import Layer
 from fxquant.runtime.runners.base import Runner
 from fxquant.runtime.runners.saturation import has_saturating_pairs, saturates
-from fxquant.runtime.runners.unshare import UnshareWeightsPass
-from fxquant.runtime.runners.unsigned import UnsignedProductsPass
+from fxquant.runtime.runners.x86_passes import UnshareWeightsPass, UnsignedProductsPass
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
@@ -36,15 +35,7 @@ _DISABLED_PASSES = ["WeightBiasQuantization"]
 _REMEDY = "Export it for the ONNXRuntime backend, with an opset that this release knows."
 _WEIGHTED = re.compile(r"Conv|Gemm|MatMul|Attention")
 _INTEGER = re.compile(r"^(QLinear|QGemm|QAttention|DynamicQuantizeMatMul)|Integer")
-_QDQ = ("QuantizeLinear", "DequantizeLinear")
-_PRECISIONS: dict[int, str] = {
-    onnx.TensorProto.INT8: "int8",
-    onnx.TensorProto.UINT8: "int8",
-    onnx.TensorProto.FLOAT: "fp32",
-    onnx.TensorProto.FLOAT16: "fp16",
-    onnx.TensorProto.BFLOAT16: "bf16",
-    onnx.TensorProto.DOUBLE: "fp64",
-}
+_PRECISIONS = {"uint8": "int8", "float": "fp32", "float16": "fp16", "bfloat16": "bf16", "double": "fp64"}
 
 
 class OnnxRuntimeRunner(Runner):
@@ -85,16 +76,14 @@ class OnnxRuntimeRunner(Runner):
         for node in graph.node:
             read = types.get(node.input[0], 0) if node.input else 0
             # Tensors that the optimizer made have no recorded type. Theirs follows from the node that writes them.
-            if node.op_type in _QDQ:
-                written = types.get(node.input[2 if node.op_type == _QDQ[0] and len(node.input) > 2 else 1], 0)
-            else:
-                written = read
+            written = read
+            if node.op_type in ("QuantizeLinear", "DequantizeLinear"):  # That of the zero point, or of the scale.
+                written = types.get(node.input[2 if node.op_type == "QuantizeLinear" and node.input[2:] else 1], 0)
             for name in node.output:
                 types.setdefault(name, written)
-            precision = "int8" if _INTEGER.search(node.op_type) else _PRECISIONS.get(read, _type_name(read))
-            layers.append(
-                Layer(node.name or node.output[0], node.op_type, precision, bool(_WEIGHTED.search(node.op_type)))
-            )
+            kind, dtype = node.op_type, onnx.TensorProto.DataType.Name(read).lower() if read else "unknown"
+            precision = "int8" if _INTEGER.search(kind) else _PRECISIONS.get(dtype, dtype)
+            layers.append(Layer(node.name or node.output[0], kind, precision, bool(_WEIGHTED.search(kind))))
         return tuple(layers)
 
     def _run(self, feed: dict[str, np.ndarray]) -> Sequence[np.ndarray]:
@@ -122,10 +111,6 @@ class OnnxRuntimeRunner(Runner):
 def _saturates() -> bool:
     session = functools.partial(load_runtime("onnxruntime").InferenceSession, providers=["CPUExecutionProvider"])
     return saturates(lambda model, feed: session(model.SerializeToString()).run(None, feed)[0])
-
-
-def _type_name(element: int) -> str:
-    return onnx.TensorProto.DataType.Name(element).lower() if element else "unknown"
 
 
 def save_fused(source: Path, target: Path) -> None:

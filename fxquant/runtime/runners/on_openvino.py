@@ -44,11 +44,10 @@ class OpenVinoRunner(Runner):
         layers = []
         for node in self._compiled.get_runtime_model().get_ordered_ops():
             info = node.get_rt_info()
-            kind, precision = (info[key].astype(str) for key in ("layerType", "runtimePrecision"))
+            kind, dtype = (info[key].astype(str) for key in ("layerType", "runtimePrecision"))
             if kind not in _NOT_KERNELS:
-                layers.append(
-                    Layer(node.get_friendly_name(), kind, _PRECISIONS.get(precision, precision), kind in _WEIGHTED)
-                )
+                precision = _PRECISIONS.get(dtype, dtype)
+                layers.append(Layer(node.get_friendly_name(), kind, precision, kind in _WEIGHTED))
         return tuple(layers)
 
     def _run(self, feed: dict[str, np.ndarray]) -> Sequence[np.ndarray]:

@@ -10,8 +10,7 @@ import onnx.parser
 import onnx_ir as ir
 
 from fxquant.kinds import PRODUCTS, Kind
-from fxquant.runtime.operators import RESHAPING, kind_of
-from fxquant.runtime.queries import producer, weight_array
+from fxquant.runtime.operators import RESHAPING, kind_of, producer, weight_array
 
 _FUSED = re.compile("QLinear(Conv|MatMul)|QGemm|QAttention|Integer|DynamicQuantize")
 _WEIGHT_INPUT = {"QLinearConv": 3, "QLinearMatMul": 3, "QGemm": 3, "MatMulInteger": 1, "MatMulIntegerToFloat": 1}

@@ -1,1 +1,0 @@
-from fxquant.analysis.comparison import Summary  # noqa: F401

@@ -1,1 +1,0 @@
-from fxquant.analysis.deployment import Deployment, median_times  # noqa: F401

@@ -1,2 +1,0 @@
-# ruff: noqa: F401 (Aliases.)
-from fxquant.graph.tracing.tracer import CONSTANT

@@ -1,1 +1,0 @@
-from fxquant.ptq.core import ranks  # noqa: F401

@@ -1,1 +1,0 @@
-from fxquant.ptq.core.steps import get_accuracy  # noqa: F401

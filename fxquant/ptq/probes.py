@@ -1,1 +1,0 @@
-from fxquant.ptq.core.inspection import intercepting_layers  # noqa: F401

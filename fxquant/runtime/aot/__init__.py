@@ -1,1 +1,0 @@
-"""Native libraries for machines without Python."""

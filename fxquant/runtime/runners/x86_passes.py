@@ -1,0 +1,83 @@
+"""Two rewrites that ONNX Runtime needs on x86 without VNNI, where its uint8 * int8 products saturate."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import onnx_ir as ir
+
+from fxquant.runtime.editor import Declined, NodePass
+from fxquant.runtime.operators import RESHAPING, operand, producer
+
+_WEIGHT_OPS = ("DequantizeLinear", "QuantizeLinear", "Identity", "Constant")
+
+
+class UnsignedProductsPass(NodePass):
+    """Stores as uint8 each int8 activation that a MatMul takes second. The runtime does so only for constants.
+
+    DQ(Q(x, s, z), s, z) = DQ(Q(x, s, z + 128), s, z + 128)      for z in int8, and z + 128 in uint8
+    """
+
+    def select(self, graph: ir.Graph) -> Iterable[ir.Node]:
+        sources = (producer(node.inputs[1], RESHAPING) for node in graph if node.op_type == "MatMul")
+        pairs = (producer(node.inputs[0]) for node in sources if node and node.op_type == "DequantizeLinear")
+        return dict.fromkeys(node for node in pairs if node and node.op_type == "QuantizeLinear")
+
+    def rewrite(self, node: ir.Node) -> None:
+        codes, zero_point = node.outputs[0], node.inputs[2] if len(node.inputs) > 2 else None
+        if operand(node).const_value is not None:
+            raise Declined("it rounds a weight")
+        if zero_point is None or zero_point.const_value is None or zero_point.dtype != ir.DataType.INT8:
+            raise Declined("its zero point is not an int8 constant")
+        readers = codes.consumers()
+        if codes.is_graph_output() or any(
+            each.op_type != "DequantizeLinear" or tuple(each.inputs[2:]) != (zero_point,) for each in readers
+        ):
+            raise Declined("its codes are read by more than its own DQ nodes")
+        moved = (zero_point.const_value.numpy().astype(np.int16) + 128).astype(np.uint8)
+        unsigned = self.editor.constant(f"{zero_point.name}/unsigned", moved)
+        for each in (node, *readers):
+            each.replace_input_with(2, unsigned)
+        codes.type = None
+
+
+class UnshareWeightsPass(NodePass):
+    """Ensures that each int8 weight, and each Q or DQ node of constants, has one reader. No value changes.
+
+    The runtime rewrites int8 weights and zero points as uint8 layer by layer, and fails to load a model in which it
+    meets one twice. Tied weights are shared by design, and exporters merge equal zero points.
+    """
+
+    def select(self, graph: ir.Graph) -> Iterable[ir.Node]:
+        return (node for node in graph if node.op_type not in _WEIGHT_OPS)
+
+    def rewrite(self, node: ir.Node) -> None:
+        if not sum(self._unshare(node, index) for index, value in enumerate(node.inputs) if _is_constant(value)):
+            raise Declined("it shares no quantized constant")
+
+    def _unshare(self, reader: ir.Node, index: int) -> int:
+        """Copy what is shared of one input and of all that it is computed from, and return the number of copies."""
+        if (value := reader.inputs[index]) is None:
+            return 0
+        own = self._copy(value, reader) if len(value.uses()) > 1 else value
+        reader.replace_input_with(index, own)
+        node = own.producer()
+        return (own is not value) + (sum(self._unshare(node, i) for i in range(len(node.inputs))) if node else 0)
+
+    def _copy(self, value: ir.Value, reader: ir.Node) -> ir.Value:
+        name = f"{value.name}/copy_{len(value.uses())}"
+        if (node := value.producer()) is not None:
+            own = ir.val(self.editor.fresh(name))
+            reader.prepend(ir.node(node.op_type, node.inputs, node.attributes, outputs=[own], name=own.name))
+            return own
+        if value.dtype != ir.DataType.INT8 or value.const_value is None:
+            return value
+        # Through a proto, so that external data stays on disk.
+        tensor = ir.serde.deserialize_tensor(ir.serde.serialize_tensor(value.const_value))
+        return self.editor.initializer(name, tensor)
+
+
+def _is_constant(value: ir.Value | None) -> bool:
+    if value is None or value.is_initializer():
+        return True
+    node = value.producer()
+    return node is not None and not node.domain and node.op_type in _WEIGHT_OPS and all(map(_is_constant, node.inputs))
