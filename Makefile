@@ -1,5 +1,5 @@
 VENV ?= .venv
-BASE_PYTHON ?= python3
+BASE_PYTHON ?= python$(shell cat .python-version)
 PYTHON := $(VENV)/bin/python
 # PHOTOS=path and FASHION=path add the accuracy benchmarks to "make bench".
 
@@ -18,12 +18,10 @@ test-runtime:
 	$(VENV)-runtime/bin/python -m pip install --quiet --no-deps . && rm -r build
 	$(VENV)-runtime/bin/python -I -m pytest -q --noconftest -o pythonpath= tests/without_torch.py
 
-# The oldest Python and torch that are supported, and the newest.
-OLDEST_PYTHON ?= python3.10
-NEWEST_PYTHON ?= python3.13
+# The oldest torch that is supported, and the newest. Python 3.15 joins once ONNX Runtime has a build for it.
 matrix:
-	$(MAKE) test VENV=.venv-oldest BASE_PYTHON=$(OLDEST_PYTHON) PINS="torch==2.11.*"
-	$(MAKE) test VENV=.venv-newest BASE_PYTHON=$(NEWEST_PYTHON) PINS="--upgrade torch torchvision"
+	$(MAKE) test VENV=.venv-oldest PINS="torch==2.11.*"
+	$(MAKE) test VENV=.venv-newest PINS="--upgrade torch torchvision"
 
 # For a machine with a GPU, and the python3 that it has. It needs no network.
 gpu:

@@ -11,14 +11,12 @@ rules, each through its own ``GraphView``.
 
 from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Generic, Protocol, TypeVar
+from typing import Protocol
 
 from fxquant.kinds import RECTIFIERS, Kind
 
-T = TypeVar("T", bound=Hashable)
 
-
-class GraphView(Protocol[T]):
+class GraphView[T: Hashable](Protocol):
     """A graph of tensors, such as fx nodes or ONNX values. An operation is named by the tensor that it writes."""
 
     def kind(self, tensor: T, /) -> Kind | None:
@@ -83,7 +81,7 @@ TENSORRT_QDQ = replace(
 
 
 @dataclass(frozen=True)
-class Kernel(Generic[T]):
+class Kernel[T: Hashable]:
     """The tensors of one kernel. ``skip`` is the other operand of its residual sum, if it has one."""
 
     inner: tuple[T, ...]
@@ -91,7 +89,7 @@ class Kernel(Generic[T]):
     skip: T | None
 
 
-class KernelMatcher(Generic[T]):
+class KernelMatcher[T: Hashable]:
     """Finds in ``graph`` the kernels that begin at the results of ``layers``."""
 
     def __init__(self, graph: GraphView[T], rules: FusionRules, layers: Iterable[T]) -> None:
@@ -158,7 +156,7 @@ class KernelMatcher(Generic[T]):
         return []
 
 
-def same_grid_operands(graph: GraphView[T], rules: FusionRules, tensor: T) -> list[T]:
+def same_grid_operands[T: Hashable](graph: GraphView[T], rules: FusionRules, tensor: T) -> list[T]:
     """Return the operands that can be given the grid of ``tensor`` without changing what the runtime computes."""
     kind, operands = graph.kind(tensor), graph.operands(tensor)
     variables = [each for each in operands if not graph.is_constant(each)]

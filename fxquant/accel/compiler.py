@@ -4,7 +4,7 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +13,6 @@ from fxquant.accel.registry import fast_path
 from fxquant.utils.logger import logger
 from fxquant.utils.lowering import kernel_mode
 
-_Result = TypeVar("_Result", covariant=True)
 _Arguments = tuple[object, ...]
 _Graph = Callable[..., Sequence[Tensor]]
 _MIN_FIRST_INPUT = 1 << 16  # The compiler shapes its loops by the first tensor that it sees.
@@ -37,7 +36,7 @@ def worth_compiling(kernel: "Kernel[object]", x: Tensor, as_vector: bool) -> boo
     return mode == "compiled" or Kernel._work > 1
 
 
-class Kernel(Generic[_Result]):
+class Kernel[Result]:
     """One function of tensors and hashable constants, with an eager and a compiled way to run it.
 
     ``torch.compile`` checks its guards in every call, which takes longer than a small kernel. So only the first
@@ -50,16 +49,16 @@ class Kernel(Generic[_Result]):
     patience = 10_000_000_000
     _work = 0.0
 
-    def __init__(self, function: Callable[..., _Result]) -> None:
+    def __init__(self, function: Callable[..., Result]) -> None:
         self.eager = function
-        self._compiled: Callable[..., _Result] | None = None
-        self._shortcuts: dict[_Arguments, Callable[[_Arguments], _Result]] = {}
+        self._compiled: Callable[..., Result] | None = None
+        self._shortcuts: dict[_Arguments, Callable[[_Arguments], Result]] = {}
         self._graph_calls: list[tuple[_Graph, _Arguments, Sequence[Tensor]]] = []
 
-    def __call__(self, x: Tensor, *args: object) -> _Result:
+    def __call__(self, x: Tensor, *args: object) -> Result:
         return self.compiled(x, *args) if worth_compiling(self, x, x.dim() == 1) else self.eager(x, *args)
 
-    def compiled(self, *args: Any) -> _Result:
+    def compiled(self, *args: Any) -> Result:
         """Run on plain tensors that need no gradient. Where compiling fails, the eager function takes over."""
         key = tuple([(a.shape, a.stride(), a.dtype, a.device) if isinstance(a, Tensor) else a for a in args])
         if (shortcut := self._shortcuts.get(key)) is not None:
@@ -80,7 +79,7 @@ class Kernel(Generic[_Result]):
             self._shortcuts[key] = shortcut
         return result
 
-    def _guarded(self, *args: Any) -> _Result:
+    def _guarded(self, *args: Any) -> Result:
         if self._compiled is None:
             logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # It warns of a missing GPU.
             with warnings.catch_warnings():

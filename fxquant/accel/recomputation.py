@@ -7,7 +7,7 @@ a ``stand_in``, and saves the inputs of the recomputation in its place, at no co
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -15,7 +15,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fxquant.fake_quantize.rounding import Context
 
-_State = TypeVar("_State")
 MIN_ELEMENTS = 1 << 17  # Recomputing fewer elements than this costs more in calls than the memory is worth.
 _RECOMPUTATIONS = WeakIdKeyDictionary()
 
@@ -84,7 +83,7 @@ def stand_in(x: Tensor | None, recomputation: Recomputation | None = None) -> St
     return StandIn(recomputation, StraightThrough.apply(x, (_zero(x.dtype, x.device).expand(x.shape),)))
 
 
-def save(ctx: SavingContext[_State], *items: Tensor | StandIn | None) -> None:
+def save[State](ctx: SavingContext[State], *items: Tensor | StandIn | None) -> None:
     """Do what ``ctx.save_for_backward`` does, for tensors and stand-ins."""
     tensors: list[Tensor | None] = []
     ctx.saved_items = []
@@ -109,7 +108,7 @@ def _move_tensors(recomputation: Recomputation, tensors: list[Tensor | None]) ->
     return Recomputation(recomputation.function, tuple(inputs))
 
 
-def restore(ctx: SavingContext[_State]) -> list[Tensor]:
+def restore[State](ctx: SavingContext[State]) -> list[Tensor]:
     """Return the items that ``save`` was given, with each stand-in recomputed."""
     saved, results = iter(ctx.saved_tensors), []
     for item in ctx.saved_items:

@@ -3,28 +3,25 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Generic, ParamSpec
 
 from fxquant.utils import lowering
 
-_P = ParamSpec("_P")
 
-
-class FastPath(Generic[_P]):
+class FastPath[**P]:
     """The predicate of a fast path. It is false while the path is left out or acceleration is off."""
 
-    def __init__(self, name: str, condition: Callable[_P, bool]) -> None:
+    def __init__(self, name: str, condition: Callable[P, bool]) -> None:
         self.condition, self.enabled = condition, True
         FAST_PATHS[name] = self
 
-    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> bool:
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> bool:
         return self.enabled and lowering.acceleration and self.condition(*args, **kwargs)
 
 
 FAST_PATHS: "dict[str, FastPath[...]]" = {}
 
 
-def fast_path(name: str) -> Callable[[Callable[_P, bool]], FastPath[_P]]:
+def fast_path[**P](name: str) -> Callable[[Callable[P, bool]], FastPath[P]]:
     """Decorate the predicate that holds the conditions of a fast path, and register the path as ``name``."""
     return functools.partial(FastPath, name)
 

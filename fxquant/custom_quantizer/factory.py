@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 from types import ModuleType
-from typing import TypeVar
 
 from fxquant import fake_quantize, observer
 from fxquant.config import SCHEME_KEYS, QuantizerSettings
@@ -17,11 +16,8 @@ from fxquant.nn.layer_kinds import layer_kind
 from fxquant.observer import HistogramObserver, Observer, RangeObserver
 from fxquant.utils.modules import device_of
 
-_T = TypeVar("_T")
-_Class = TypeVar("_Class", bound=type)
 
-
-def _built_in(package: ModuleType, base: type[_T], *internal: type) -> dict[str, type[_T]]:
+def _built_in[T](package: ModuleType, base: type[T], *internal: type) -> dict[str, type[T]]:
     """Return by name the subclasses of ``base`` that ``package`` exports, less the ``internal`` ones."""
     classes = {name: each for name in package.__all__ if isinstance(each := getattr(package, name), type)}
     return {name: cls for name, cls in classes.items() if issubclass(cls, base) and cls not in (base, *internal)}
@@ -31,13 +27,13 @@ ObserverDict: dict[str, type[Observer]] = _built_in(observer, Observer, Histogra
 FakeQuantizeDict: dict[str, type[FakeQuantize]] = _built_in(fake_quantize, FakeQuantize)
 
 
-def register_observer(cls: _Class) -> _Class:
+def register_observer[Class: type](cls: Class) -> Class:
     """Let configs name this subclass of ``Observer``. Use it as a class decorator."""
     ObserverDict[cls.__name__] = cls
     return cls
 
 
-def register_fake_quantizer(cls: _Class) -> _Class:
+def register_fake_quantizer[Class: type](cls: Class) -> Class:
     """Let configs name this subclass of ``FakeQuantize``. Use it as a class decorator."""
     FakeQuantizeDict[cls.__name__] = cls
     return cls

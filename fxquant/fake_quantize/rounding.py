@@ -9,7 +9,7 @@ With q = x / s and c = clamp(round(q), quant_min - z, quant_max - z):
 Every operation of the forward pass is exactly rounded, so a compiled form of it gives the same bits.
 """
 
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -17,14 +17,13 @@ from torch import Tensor
 from fxquant.scheme import Grid, QuantizeScheme, along
 from fxquant.utils.lowering import lowerable
 
-_State = TypeVar("_State")
 _Settings = tuple[Grid, float, bool]
 
 
-class Context(Protocol[_State]):
+class Context[State](Protocol):
     """The ``ctx`` of an autograd function, which keeps all but its saved tensors in ``state``."""
 
-    state: _State
+    state: State
     saved_tensors: tuple[Tensor, ...]
     needs_input_grad: tuple[bool, ...]
 

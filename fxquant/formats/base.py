@@ -2,11 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from torch import Tensor
-
-Value = TypeVar("Value")
 
 
 class Codes(Protocol):
@@ -50,6 +48,6 @@ class NumberFormat(ABC):
         """Return the first opset whose Q/DQ nodes take the grid."""
         return 21 if grid.block_size else 13
 
-    def nearest_in_onnx(self, op: Callable[..., Value], steps: Value) -> Value:
+    def nearest_in_onnx[Value](self, op: Callable[..., Value], steps: Value) -> Value:
         """Write ``nearest`` as ONNX nodes. ``op(op_type, *inputs, **attributes)`` adds one, and takes numbers too."""
         raise NotImplementedError(f"{type(self).__name__} has no ONNX type, so it must define nearest_in_onnx.")

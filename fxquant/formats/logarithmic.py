@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fxquant.formats.base import Codes, NumberFormat, Value
+from fxquant.formats.base import Codes, NumberFormat
 
 _ONNX_FLOAT = 1
 
@@ -26,7 +26,7 @@ class Logarithmic(NumberFormat):
     def onnx_type(self, grid: Codes) -> None:
         return None
 
-    def nearest_in_onnx(self, op: Callable[..., Value], steps: Value) -> Value:
+    def nearest_in_onnx[Value](self, op: Callable[..., Value], steps: Value) -> Value:
         exponent = op("Mul", op("Log", op("Max", op("Abs", steps), 0.25)), 16 / math.log(2))
         lowest = op("Cast", op("Less", steps, 0), to=_ONNX_FLOAT)
         magnitude = op("Pow", 2, op("Div", op("Max", op("Min", op("Round", exponent), 127), lowest), 16))

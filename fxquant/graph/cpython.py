@@ -50,10 +50,10 @@ _ACTIONS = {
     **dict.fromkeys(("LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW", "LOAD_DEREF"), _LOCAL),
     **dict.fromkeys(("STORE_FAST", "STORE_DEREF"), _STORED),
     **dict.fromkeys(("LOAD_CONST", "LOAD_SMALL_INT"), _CONSTANT),
-    **dict.fromkeys(("LOAD_ATTR", "LOAD_METHOD"), _ATTRIBUTE),
+    "LOAD_ATTR": _ATTRIBUTE,
     "LOAD_GLOBAL": _GLOBAL,
 }
-_CALLS = ("CALL", "CALL_KW", "CALL_METHOD", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_FUNCTION_EX")
+_CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
 
 
 class _Instruction(NamedTuple):
@@ -131,7 +131,7 @@ def call_position(frame: FrameType) -> int:
 @functools.lru_cache(maxsize=16384)
 def _call_position(code: CodeType, offset: int) -> int:
     # While a call runs, its frame may point to any of the instructions that make it. All have one span of source.
-    spans = list(code.co_positions()) if hasattr(code, "co_positions") else []
+    spans = list(code.co_positions())
     position = offset // 2
     while position + 1 < len(spans) and spans[position + 1] == spans[position]:
         position += 1
@@ -146,7 +146,7 @@ def compiled_form(code: CodeType) -> bytes:
 def call_number(frame: FrameType) -> int:
     """Return how many calls stand before the one that a frame is making. Format 1 names calls by this number."""
     listed, index = _running(frame)
-    return sum(each.action in (*_CALLS, "BINARY_MATRIX_MULTIPLY") or each.text == "@" for each in listed[:index])
+    return sum(each.action in _CALLS or each.text == "@" for each in listed[:index])
 
 
 # Monitoring a forward while it is traced
@@ -330,7 +330,7 @@ class Monitor:
         """Refuse ``getattr(value, name, default)``, whose default a graph would lose."""
         if self.checks_parts and "getattr" in frame.f_code.co_names and is_user_file(frame.f_code.co_filename):
             listed, index = _running(frame)
-            has_default = listed[index].action in (*_CALLS, "PRECALL") and listed[index].value == 3
+            has_default = listed[index].action in _CALLS and listed[index].value == 3
             if has_default and not (self.is_tensor(value) and _hasattr(_TENSOR, name)):
                 raise Untraceable(TESTS_PART)
 

@@ -7,7 +7,6 @@ operation only rearranges values if this table gives it the kind ``RESHAPE``.
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -20,8 +19,6 @@ from fxquant.nn.batch_norm import FrozenBatchNorm
 from fxquant.nn.layer_kinds import LAYER_KINDS
 from fxquant.utils.modules import has_replaced_forward, user_class
 
-_T = TypeVar("_T")
-
 
 @dataclass(frozen=True)
 class Op:
@@ -31,7 +28,7 @@ class Op:
     parameters: tuple[str, ...] = ("input",)
     operands: tuple[int, ...] = (0,)
 
-    def positional(self, args: Sequence[_T], kwargs: Mapping[str, _T]) -> tuple[list[_T], dict[str, _T]]:
+    def positional[T](self, args: Sequence[T], kwargs: Mapping[str, T]) -> tuple[list[T], dict[str, T]]:
         """Return the arguments of the same call, with the leading parameters given by position."""
         ordered, named = list(args), dict(kwargs)
         for name in self.parameters[len(args) :]:
@@ -95,7 +92,7 @@ def augmented(input: object, other: object, name: str) -> object:
     return getattr(operator, name)(input, other)
 
 
-def unpack(values: Iterable[_T], count: int) -> tuple[_T, ...]:
+def unpack[T](values: Iterable[T], count: int) -> tuple[T, ...]:
     """Return the items of ``values``, as an assignment to ``count`` targets takes them."""
     items = tuple(values)
     if len(items) != count:

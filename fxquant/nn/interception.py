@@ -5,12 +5,10 @@ method that it stands in for, and then that method's arguments. An inner ``inter
 for the same method.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Concatenate, TypeVar
+from typing import Concatenate
 
 from torch import Tensor, nn
 
@@ -18,10 +16,7 @@ from fxquant.fake_quantize import FakeQuantize
 from fxquant.nn.weights import Operands, QuantizedWeights
 from fxquant.observer import RangeObserver
 
-if TYPE_CHECKING:  # Python 3.10 cannot evaluate a Concatenate that ends in an ellipsis.
-    _Module = TypeVar("_Module", bound=nn.Module)
-    _Result = TypeVar("_Result")
-    Handler = Callable[Concatenate[str, _Module, Callable[..., _Result], ...], _Result]
+type Handler[M: nn.Module, R] = Callable[Concatenate[str, M, Callable[..., R], ...], R]
 
 
 @contextmanager

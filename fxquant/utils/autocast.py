@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import ParamSpec, TypeVar
 
 import torch
 from torch import nn
@@ -12,8 +11,6 @@ from torch import nn
 from fxquant.utils.trees import float_tensors
 
 Autocast = tuple[tuple[str, torch.dtype], ...]  # The types of device for which autocast is on, each with its dtype.
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
 _suspended: ContextVar[Autocast] = ContextVar("suspended", default=())
 
 
@@ -31,11 +28,11 @@ def autocasting(state: Autocast, enabled: bool = True) -> Iterator[None]:
         yield
 
 
-def outside_autocast(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+def outside_autocast[**Arguments, Result](function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Decorate a function so that it runs with autocast off."""
 
     @functools.wraps(function)
-    def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         token = _suspended.set((state := current_autocast()) or _suspended.get())
         try:
             with autocasting(state, enabled=False):

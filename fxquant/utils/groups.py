@@ -1,18 +1,15 @@
 """Union-find."""
 
 from collections.abc import Hashable
-from typing import Generic, TypeVar
-
-_T = TypeVar("_T", bound=Hashable)
 
 
-class Groups(Generic[_T]):
+class Groups[T: Hashable]:
     """Disjoint sets. An item that was never joined is a group of its own."""
 
     def __init__(self) -> None:
-        self._parent: dict[_T, _T] = {}
+        self._parent: dict[T, T] = {}
 
-    def find(self, item: _T) -> _T:
+    def find(self, item: T) -> T:
         """Return the item that stands for the group of ``item``."""
         trail = []
         while item in self._parent:
@@ -21,7 +18,7 @@ class Groups(Generic[_T]):
         self._parent.update(dict.fromkeys(trail, item))
         return item
 
-    def join(self, item: _T, leader: _T) -> None:
+    def join(self, item: T, leader: T) -> None:
         """Move the group of ``item`` into that of ``leader``."""
         item, leader = self.find(item), self.find(leader)
         if item != leader:

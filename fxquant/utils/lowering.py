@@ -9,15 +9,11 @@ import functools
 import importlib
 import os
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
 
 import torch
 
 from fxquant.errors import unknown
 
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
-_Fast = TypeVar("_Fast", bound=Callable[..., object])
 _KERNEL_MODES = ("auto", "compiled", "eager")
 
 acceleration = True  # Set it by ``set_acceleration``.
@@ -55,15 +51,15 @@ def _load_fast_paths() -> None:
     importlib.import_module("fxquant.accel")
 
 
-def lowerable(reference: Callable[_P, _R]) -> Callable[_P, _R]:
+def lowerable[**P, R](reference: Callable[P, R]) -> Callable[P, R]:
     """Decorate a function so that a call takes the first of its fast forms whose condition holds.
 
     ``torch.compile``, ``torch.export`` and ``torch.jit.trace`` see the function itself.
     """
-    lowerings: list[tuple[Callable[_P, bool] | None, Callable[_P, _R]]] = []
+    lowerings: list[tuple[Callable[P, bool] | None, Callable[P, R]]] = []
 
     @functools.wraps(reference)
-    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
         if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
             _load_fast_paths()
             for condition, fast in lowerings:
@@ -75,16 +71,18 @@ def lowerable(reference: Callable[_P, _R]) -> Callable[_P, _R]:
     return call
 
 
-def lowers(function: Callable[..., object], when: Callable[..., bool] | None) -> Callable[[_Fast], _Fast]:
+def lowers[Fast: Callable[..., object]](
+    function: Callable[..., object], when: Callable[..., bool] | None
+) -> Callable[[Fast], Fast]:
     """Decorate a fast form of a lowerable ``function``. Both it and ``when`` take that function's arguments."""
 
-    def attach(fast: _Fast) -> _Fast:
+    def attach(fast: Fast) -> Fast:
         vars(function)["lowerings"].append((when, fast))
         return fast
 
     return attach
 
 
-def reference_of(function: Callable[_P, _R]) -> Callable[_P, _R]:
+def reference_of[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """Return a lowerable function as it was written, for a fast form that builds on it."""
     return vars(function)["__wrapped__"]

@@ -5,7 +5,7 @@ import functools
 import types
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +13,6 @@ from torch.nn.utils import parametrize
 
 from fxquant.utils.closures import rebound
 
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
-_M = TypeVar("_M", bound=nn.Module)
 CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 MODULE_STATE = frozenset(vars(nn.Module()))
 
@@ -54,7 +51,7 @@ def has_replaced_forward(module: nn.Module) -> bool:
     return "forward" in vars(module) or "_own_forward" in vars(module)
 
 
-def uncompiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
+def uncompiled[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """Return ``function`` in a form that torch.compile calls without tracing it."""
     return torch.compiler.disable(function) if torch.compiler.is_dynamo_compiling() else function
 
@@ -94,7 +91,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = mode
 
 
-def copy_model(model: _M, share_parameters: bool = False) -> _M:
+def copy_model[M: nn.Module](model: M, share_parameters: bool = False) -> M:
     """Return a deep copy, whatever users keep on their modules.
 
     Computed tensors are detached, and attributes that cannot be copied (locks, files) are shared. Hooks and functions
@@ -159,7 +156,7 @@ def user_class(module: nn.Module) -> type[nn.Module]:
     return getattr(type(module), "float_class", type(module))
 
 
-def extend(module: nn.Module, mixin: type[_M], methods: tuple[str, ...] = ()) -> _M:
+def extend[M: nn.Module](module: nn.Module, mixin: type[M], methods: tuple[str, ...] = ()) -> M:
     """Put ``mixin`` in front of the class of ``module``, in place.
 
     The module keeps its attributes, methods and hooks, still passes ``isinstance`` for its class, and pickles.

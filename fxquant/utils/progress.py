@@ -4,16 +4,14 @@ import contextlib
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sized
-from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import track
 
-_T = TypeVar("_T")
 _SECONDS_BETWEEN_LINES = 10
 
 
-def with_progress(items: Iterable[_T], description: str, show: bool = True, total: int | None = None) -> Iterator[_T]:
+def with_progress[T](items: Iterable[T], description: str, show: bool = True, total: int | None = None) -> Iterator[T]:
     """Yield ``items``, and show how many are done."""
     with contextlib.suppress(TypeError):  # A DataLoader over a stream has __len__, but no length.
         total = len(items) if isinstance(items, Sized) else total

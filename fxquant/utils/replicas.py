@@ -4,12 +4,10 @@ import copy
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 import torch
 from torch import nn
 
-_Module = TypeVar("_Module", bound=nn.Module)
 _ORIGINAL = "_replica_of"
 _LOCK = threading.RLock()  # The replicas run in threads.
 
@@ -28,13 +26,13 @@ class Replicable(nn.Module):
 
 
 @contextmanager
-def original_of(replica: _Module) -> Iterator[_Module]:
+def original_of[Module: nn.Module](replica: Module) -> Iterator[Module]:
     """Yield the module that ``replica`` stands for, to one thread at a time."""
     with _LOCK:
         yield vars(replica)[_ORIGINAL]
 
 
-def replicate(module: _Module, device: torch.device) -> _Module:
+def replicate[Module: nn.Module](module: Module, device: torch.device) -> Module:
     """Return a replica of a module that did not yet exist when the rest of the model was replicated."""
     replica = copy.deepcopy(module).to(device)
     for part, original in zip(replica.modules(), module.modules(), strict=True):
@@ -42,7 +40,7 @@ def replicate(module: _Module, device: torch.device) -> _Module:
     return replica
 
 
-def untracked(module: _Module) -> _Module:
+def untracked[Module: nn.Module](module: Module) -> Module:
     """Return a shallow copy through which the module's own parameters can be written while it is replicated.
 
     A replica's parameters are views, which autograd refuses to use once it has seen them or their base written.

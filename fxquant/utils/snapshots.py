@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterator, Mapping
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -10,11 +9,10 @@ from torch import Tensor, nn
 
 from fxquant.utils.trees import leaves_in, map_leaves
 
-_T = TypeVar("_T")
 _DEPTH = 4  # How many levels of plain objects to look into, such as a cache that holds a list of layers.
 
 
-def snapshot(value: _T) -> _T:
+def snapshot[T](value: T) -> T:
     """Return a deep copy. Modules, parameters, functions and what cannot be copied are shared.
 
     A tensor that occurs twice is still one tensor. A view is copied without the rest of its storage.

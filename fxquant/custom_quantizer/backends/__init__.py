@@ -10,7 +10,7 @@ from fxquant.errors import ConfigError, unknown
 __all__ = ["BACKENDS", "Backend", "BackendType", "Limits", "get_backend", "register_backend"]
 
 
-class BackendType(str, enum.Enum):
+class BackendType(str, enum.Enum):  # noqa: UP042 (A StrEnum would print differently from MQBench's.)
     """The built-in backends. Wherever one is taken, its name in any case works too."""
 
     Tensorrt = "Tensorrt"

@@ -2,7 +2,6 @@
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 from torch import nn
 
@@ -13,7 +12,6 @@ from fxquant.kinds import LAYERS, Kind
 from fxquant.nn.layer_kinds import LAYER_CLASSES, LAYER_KINDS, layer_kind
 from fxquant.observer.masks import Masks
 
-_T = TypeVar("_T")
 _WEIGHT_AXES = {each.op_kind: each.weight_axis for each in LAYER_KINDS}
 # The quantizers around a call in untraced code.
 INPUT_NAMES, OUTPUT_NAME = [f"input{index}{QUANTIZER_SUFFIX}" for index in range(3)], f"output{QUANTIZER_SUFFIX}"
@@ -41,7 +39,7 @@ class Product:
         shape = channels_first(kind.weight_shape, kind.weight_axis)
         return cls(path, kind.op_kind, path, shape, kind.weight_axis, input_channels(layer), False, path in edges, node)
 
-    def activations(self, operands: Sequence[_T]) -> Sequence[_T]:
+    def activations[T](self, operands: Sequence[T]) -> Sequence[T]:
         """Return the operands other than the weight."""
         return operands[:1] if self.weight_shape else operands
 

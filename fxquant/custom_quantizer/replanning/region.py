@@ -8,7 +8,6 @@ planned. The region then runs variants of its graph, and new layers stay in floa
 import functools
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 from torch import nn
 
@@ -35,8 +34,6 @@ from fxquant.nn.ranges import quantizers
 from fxquant.nn.switches import Switch, SwitchKeeper
 from fxquant.observer import RangeObserver
 from fxquant.utils.modules import has_hooks, hooks_set_aside, is_inserted, join, own_modules, user_class
-
-_Row = TypeVar("_Row", bound=OpPlan | TensorPlan | Untraced)
 
 
 @dataclass
@@ -146,7 +143,7 @@ def _hides_layers(module: nn.Module, found: Capture, known: set[nn.Module]) -> b
 def _revised(plan: Plan, path: str, untouched: Collection[str], part: Plan) -> Plan:
     """Return ``plan`` with ``part`` in place of all that is under ``path`` and not under one of ``untouched``."""
 
-    def spliced(rows: tuple[_Row, ...], new: tuple[_Row, ...]) -> tuple[_Row, ...]:
+    def spliced[Row: OpPlan | TensorPlan | Untraced](rows: tuple[Row, ...], new: tuple[Row, ...]) -> tuple[Row, ...]:
         stale = [is_under(row.name, path) and not any(is_under(row.name, each) for each in untouched) for row in rows]
         first = stale.index(True) if any(stale) else len(rows)
         later = (row for row, is_stale in zip(rows[first:], stale[first:], strict=True) if not is_stale)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,6 @@ from fxquant.utils.modules import copy_model
 from fxquant.utils.random_state import random_state_kept
 from fxquant.utils.trees import map_tensors, named_outputs, named_tensors
 
-_Result = TypeVar("_Result")
 _DATA: Any = Tensor.data
 
 
@@ -57,7 +56,7 @@ class ModelFails(ExportError):
     """The model's own code does not take the inputs."""
 
 
-def attempt(function: Callable[[], _Result], inputs: Mapping[str, Tensor]) -> _Result:
+def attempt[Result](function: Callable[[], Result], inputs: Mapping[str, Tensor]) -> Result:
     """Return the result of one run of a model on ``inputs``, in torch's plain modes."""
     try:
         with plain_modes():

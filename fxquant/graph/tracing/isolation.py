@@ -39,8 +39,7 @@ def isolated(tracer: fx.Tracer, trace: Callable[[], fx.Graph], cancel: Callable[
     try:
         # An interrupt can break the handshake in threading.Thread.start.
         _thread.start_new_thread(work, ())
-        # A signal that reaches the other thread does not end this wait, and Python 3.11 stalls a thread that has a
-        # trace function until the main one has handled it.
+        # A signal that reaches the other thread would not end one long wait.
         while not running.acquire(timeout=0.02):
             pass
     except BaseException:

@@ -6,7 +6,6 @@ import pickle
 import time
 from dataclasses import dataclass, replace
 from itertools import zip_longest
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -21,7 +20,6 @@ from fxquant.ptq.core.sample import MOST_BATCHES, Sample, count_within
 from fxquant.utils.logger import logger
 from fxquant.utils.modules import device_of
 
-_T = TypeVar("_T")
 _WAIT_SECONDS = 15.0  # Well below any usual timeout of a barrier in which the other ranks may be waiting.
 
 
@@ -53,11 +51,11 @@ class Ranks:
         logger.warning("The ranks passed different weights, backends or configs to quantize, so each works alone.")
         return cls()
 
-    def gather(self, value: _T) -> list[_T]:
+    def gather[T](self, value: T) -> list[T]:
         """Return the ``value`` of each rank."""
         return gather(value) if self.together else [value]
 
-    def first(self, value: _T) -> _T:
+    def first[T](self, value: T) -> T:
         """Return the ``value`` of rank 0."""
         values = [value]
         if self.together:
