@@ -22,7 +22,7 @@ _MOST_SHAPES = 4096
 
 
 @fast_path("compiled_kernels")
-def worth_compiling(kernel: "Kernel[object]", x: Tensor, as_vector: bool) -> bool:
+def worth_compiling(kernel: "Kernel[Any]", x: Tensor, as_vector: bool) -> bool:
     """Return whether to run the compiled form of ``kernel`` on ``x``. Asking counts ``x`` as work done."""
     if torch.is_grad_enabled():  # A backward pass that is itself being differentiated.
         return False
@@ -104,7 +104,7 @@ class Kernel[Result]:
         return run
 
 
-class BackwardKernel(Kernel[_Result]):
+class BackwardKernel[Result](Kernel[Result]):
     """A kernel that makes all kernels compile sooner: it shows that a model is being trained, which takes long."""
 
     patience = 150_000_000

@@ -31,7 +31,7 @@ class StandIn(NamedTuple):
     link: Tensor  # Zeros in no memory. Added to the recomputed tensor, they connect it for second derivatives.
 
 
-class SavingContext(Context[_State], Protocol):
+class SavingContext[State](Context[State], Protocol):
     """The ``ctx`` of an autograd function that uses ``save`` and ``restore``."""
 
     saved_items: list[StandIn | None]  # Without their tensors, which autograd holds.

@@ -3,6 +3,8 @@
 A kernel sees a vector, or one row per channel. So it is built once for all ranks, sizes and layouts.
 """
 
+from typing import Any
+
 from torch import Tensor
 
 from fxquant.accel.compiler import BackwardKernel, Kernel, worth_compiling
@@ -17,7 +19,7 @@ _ROUNDED, _GRADIENTS, _FOLLOW = Kernel(rounded), BackwardKernel(gradients), Kern
 
 
 @fast_path("compiled_quantizers")
-def applies(kernel: Kernel[object], x: Tensor, channels: int = 1, axis: int | None = None) -> bool:
+def applies(kernel: Kernel[Any], x: Tensor, channels: int = 1, axis: int | None = None) -> bool:
     has_rows = axis == 0 and x.numel() > channels
     return (channels == 1 or has_rows) and worth_compiling(kernel, x, channels == 1)
 
