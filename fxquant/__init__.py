@@ -26,14 +26,13 @@ _NAMES = {
     "register_observer",
     "deploy": "register_writer verify",
     "errors": "FxquantError",
-    "fake_quantize": "set_kernel_mode",
     "graph": "Kind register_op",
-    "utils.lowering": "set_acceleration",
+    "utils.lowering": "set_acceleration set_kernel_mode",
     "ptq": "calibrate correct_bias equalize round_weights search_ranges",
     "runtime": "build_engine compile_aot replay_table table_to_qdq",
     "scheme": "QuantizeScheme",
     "training": "Distillation convert_merge_bn freeze_at freeze_bn parameter_groups reestimate_bn",
-    "utils.state": "disable_all enable_all enable_calibration enable_calibration_quantization "
+    "nn.switches": "disable_all enable_all enable_calibration enable_calibration_quantization "
     "enable_calibration_woquantization enable_quantization",
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}

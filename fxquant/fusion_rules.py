@@ -81,7 +81,7 @@ TENSORRT_QDQ = replace(
 
 
 @dataclass(frozen=True)
-class Kernel[T: Hashable]:
+class FusedLayer[T: Hashable]:
     """The tensors of one kernel. ``skip`` is the other operand of its residual sum, if it has one."""
 
     inner: tuple[T, ...]
@@ -89,7 +89,7 @@ class Kernel[T: Hashable]:
     skip: T | None
 
 
-class KernelMatcher[T: Hashable]:
+class FusionMatcher[T: Hashable]:
     """Finds in ``graph`` the kernels that begin at the results of ``layers``."""
 
     def __init__(self, graph: GraphView[T], rules: FusionRules, layers: Iterable[T]) -> None:
@@ -114,7 +114,7 @@ class KernelMatcher[T: Hashable]:
                 return skip
         return None
 
-    def kernel(self, layer: T, takes_sum: Callable[[T, T, T], bool], is_gate: Callable[[T], bool]) -> Kernel[T]:
+    def kernel(self, layer: T, takes_sum: Callable[[T, T, T], bool], is_gate: Callable[[T], bool]) -> FusedLayer[T]:
         """Return the kernel of one of the layers.
 
         ``takes_sum(branch, skip, total)`` may decline a sum for what kinds do not show, such as broadcasting.
@@ -131,7 +131,7 @@ class KernelMatcher[T: Hashable]:
             step = self._only_reader(chain[-1], {kind})
             if step is not None and self.graph.is_constant(self.graph.operands(step)[-1]):
                 chain.append(step)
-        return Kernel(tuple(chain[:-1]), chain[-1], fused_skip)
+        return FusedLayer(tuple(chain[:-1]), chain[-1], fused_skip)
 
     def _only_reader(self, tensor: T, kinds: Container[Kind]) -> T | None:
         readers = self.graph.readers(tensor)

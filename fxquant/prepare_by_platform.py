@@ -11,15 +11,15 @@ from fxquant.config import Config
 from fxquant.custom_quantizer.backends import BACKENDS as ParamsTable
 from fxquant.custom_quantizer.backends import Backend, BackendType, get_backend
 from fxquant.custom_quantizer.factory import FakeQuantizeDict, ObserverDict
-from fxquant.custom_quantizer.migration.format1 import expect_traced_states
+from fxquant.custom_quantizer.migration.format1 import accept_format1_states
 from fxquant.custom_quantizer.pipeline import Placement, quantize_capture
 from fxquant.custom_quantizer.preparation import Preparation, is_prepared
 from fxquant.custom_quantizer.replanning.region import Replanner
-from fxquant.custom_quantizer.replanning.whole_model import Preparer, follow_unloading
+from fxquant.custom_quantizer.replanning.whole_model import Preparer, follow_peft_unloading
 from fxquant.custom_quantizer.rules import LayerSettings, Rules, function_name
 from fxquant.errors import ConfigError
+from fxquant.graph.configured_capture import CustomedTracer, capture_as_configured
 from fxquant.graph.ops import module_op
-from fxquant.graph.options import CustomedTracer, capture_as_configured
 from fxquant.graph.sync.install import install_regions
 from fxquant.nn.batch_norm import freeze
 from fxquant.nn.switches import Switch
@@ -81,7 +81,7 @@ def prepare_by_platform(
 
 
 @_with_autograd()
-def prepare_as_before(
+def prepare_for_checkpoint(
     model: nn.Module,
     backend: Backend,
     config: Mapping[str, object],
@@ -89,7 +89,7 @@ def prepare_as_before(
     freeze_bn: bool,
     unhooked: Collection[str],
 ) -> nn.Module:
-    """Return a prepared copy of ``model`` in which the hooks of the ``unhooked`` modules run but move no quantizer."""
+    """Prepare a copy of ``model`` as if the ``unhooked`` modules had no hooks. The hooks still run."""
     parsed, model = Config.parse(config, function_name), _working_copy(model, None)
     with hooks_set_aside(each for name, each in model.named_modules() if has_hooks(each) and name in unhooked):
         _prepare_in_place(model, backend, parsed, custom_tracer, freeze_bn)
@@ -100,6 +100,7 @@ def prepare_as_before(
 def _prepare_in_place(
     model: nn.Module, backend: Backend, config: Config, custom_tracer: fx.Tracer | None, freeze_bn: bool
 ) -> None:
+    """Trace, fuse, plan and insert. Then install the graphs, and the hooks that plan again after a change."""
     rules = Rules(model, backend, config)
     found = capture_as_configured(model, config, custom_tracer)
     freeze_bn = freeze_bn or config.batch_norm == "frozen"
@@ -112,8 +113,8 @@ def _prepare_in_place(
     if config.batch_norm == "merged":
         convert_merge_bn(model)
     preparer = Preparer(_prepare_in_place, config.passes, custom_tracer)
-    expect_traced_states(model, plan, preparer.prepare_again)
-    follow_unloading(model, preparer)
+    accept_format1_states(model, plan, preparer.prepare_again)
+    follow_peft_unloading(model, preparer)
 
 
 def get_qconfig_by_platform(

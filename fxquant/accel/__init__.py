@@ -12,7 +12,6 @@ from fxquant.accel import compiler, graphs  # noqa: F401 (Importing them registe
 for _name in (
     "channels_last",
     "max_pool",
-    "mean_gradient",
     "fused_training",
     "integer_evaluation",
     "fused_evaluation",
@@ -29,6 +28,5 @@ for _name in (
     "recomputed_attention",
     "bincount",
     "early_exits",
-    "memory_order",
 ):
     importlib.import_module(f"fxquant.accel.paths.{_name}")

@@ -28,7 +28,7 @@ from fxquant.utils.lowering import lowerable
 
 # Each step is a role and its module, if it has one. The roles are "range", "round", "identity", the names of the
 # additions, and the names of the activations.
-Steps = tuple[tuple[str, nn.Module | None], ...]
+Tail = tuple[tuple[str, nn.Module | None], ...]
 ADDITIONS = {"add": operator.add, "iadd": operator.iadd}
 # The activations that kernels can apply, by their names in torch.nn.functional. Some only clamp to bounds.
 ACTIVATIONS: dict[type, str] = {nn.ReLU: "relu", nn.ReLU6: "relu6", nn.SiLU: "silu", nn.Hardswish: "hardswish"}
@@ -49,10 +49,10 @@ class Fused(NamedTuple):
 
 @lowerable
 def start_chain(
-    layer: QuantizedLayer, x: Tensor | Codes, source: FakeQuantize | None, steps: Steps, feeds_chains: bool
+    layer: QuantizedLayer, x: Tensor | Codes, source: FakeQuantize | None, steps: Tail, feeds_chains: bool
 ) -> Finish:
     """Run the layer. If only other chains read the result, as ``feeds_chains`` says, that may be ``Codes``."""
-    return functools.partial(run_steps, layer(as_float(x), planned=True, source=source), steps)
+    return functools.partial(run_tail, layer(as_float(x), planned=True, source=source), steps)
 
 
 def finish_chain(finish: Finish, other: object = None) -> Tensor | Codes:
@@ -63,19 +63,19 @@ def as_float(x: Tensor | Codes) -> Tensor:
     return decode(*x) if isinstance(x, Codes) else x
 
 
-def run_steps(y: Tensor, steps: Steps, other: object) -> Tensor:
+def run_tail(y: Tensor, steps: Tail, other: object) -> Tensor:
     for role, module in steps:
         y = module(y) if module is not None else ADDITIONS[role](y, other) if role in ADDITIONS else getattr(F, role)(y)
     return y
 
 
 @lowerable
-def finish_evaluation(y: Tensor, steps: Steps, other: object) -> Tensor:
+def finish_evaluation(y: Tensor, steps: Tail, other: object) -> Tensor:
     """Run the steps on a result that needs no gradient and may be overwritten."""
-    return run_steps(y, steps, other)
+    return run_tail(y, steps, other)
 
 
-def with_own_activation(layer: QuantizedLayer, steps: Steps) -> Steps:
+def with_own_activation(layer: QuantizedLayer, steps: Tail) -> Tail:
     return steps if layer.fused_activation is None else ((layer.fused_activation, None), *steps)
 
 
@@ -114,7 +114,7 @@ def activated(z: Tensor, activation: Activation) -> Tensor:
     return getattr(F, activation)(z) if isinstance(activation, str) else z.clamp(activation[0], activation[1])
 
 
-def split_steps(steps: Steps, y: Tensor | None = None, other: object = None) -> tuple[Fused, Steps]:
+def split_steps(steps: Tail, y: Tensor | None = None, other: object = None) -> tuple[Fused, Tail]:
     """Return the leading steps that one kernel can do, and the rest. It can add ``other`` only to a given ``y``."""
     observer = summand = activation = quantizer = None
     trains, count = torch.is_grad_enabled(), 0

@@ -14,7 +14,7 @@ from torch import nn
 
 from fxquant.nn.weights import Operands
 from fxquant.ptq.core.inspection import LayerCall, Survey, base_of, in_float
-from fxquant.ptq.core.replay import RecordedBatch, is_same_result
+from fxquant.ptq.core.recorded_batch import RecordedBatch, is_same_result
 from fxquant.utils.modules import copy_model, evaluating, unwrap
 from fxquant.utils.snapshots import snapshot
 from fxquant.utils.trees import float_tensors
@@ -82,6 +82,6 @@ def _with_weights_of(float_model: nn.Module, model: nn.Module, batch: RecordedBa
         for name, tensor in reference.state_dict().items():
             if torch.is_tensor(tensor) and name in own and own[name].shape == tensor.shape:
                 own[name].copy_(tensor)
-        exact = snapshot(float_tensors(batch.replay(reference)))
+        exact = snapshot(float_tensors(batch.run(reference)))
         with in_float(restored):
-            return restored if is_same_result([(exact, batch.replay(restored))]) else None
+            return restored if is_same_result([(exact, batch.run(restored))]) else None

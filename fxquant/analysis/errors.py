@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fxquant.analysis.baseline import FITTED_NOTE, Baseline, is_fitted
 from fxquant.analysis.sensitivity import at_width, layer_costs
 from fxquant.ptq.calibration import Forward
-from fxquant.ptq.core.inspection import Product, intercepting_products, require_quantizing, unrounded_activations
+from fxquant.ptq.core.inspection import RunningProduct, intercepting_products, require_quantizing, unrounded_activations
 from fxquant.ptq.core.sample import Sample
 from fxquant.utils.autocast import outside_autocast
 from fxquant.utils.metrics import Agreement, OutputErrors, decibels
@@ -78,7 +78,7 @@ def layer_errors(
     exact: dict[str, list[Tensor]] = defaultdict(list)
     output, notes = OutputErrors(), set()
 
-    def in_float(product: Product) -> Tensor:
+    def in_float(product: RunningProduct) -> Tensor:
         call, result = product.call, product.run()
         x = at_width(product.input, call.source, None) if call.source and call.source.quantizing else None
         alone[call.layer.owner].add(result, product.run(operands := baseline.operands(call), x))
@@ -87,7 +87,7 @@ def layer_errors(
         exact[call.name].append(result)
         return result.clone()  # An activation may overwrite it.
 
-    def quantized(product: Product) -> Tensor:
+    def quantized(product: RunningProduct) -> Tensor:
         call, result = product.call, product.run(product.call.operands())
         if exact[call.name]:
             accumulated[call.layer.owner].add(exact[call.name].pop(0), result)
@@ -97,9 +97,9 @@ def layer_errors(
         for batch in with_progress(sample.first(_BYTES), "Comparing layers", progress):
             exact.clear()
             with intercepting_products(baseline.model, in_float), unrounded_activations(baseline.model):
-                reference = snapshot(named_outputs(batch.replay(baseline.model)))
+                reference = snapshot(named_outputs(batch.run(baseline.model)))
             with intercepting_products(model, quantized):
-                output.add(reference, batch.replay(model))
+                output.add(reference, batch.run(model))
     total = sum(cost.errors[None] for cost in costs.values()) or 1.0
     errors = {name: costs[name].errors[None] for name in alone}
     layers = (LayerError(name, alone[name], accumulated[name], e / total, decibels(e)) for name, e in errors.items())

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from fxquant.nn.weights import Operands
 from fxquant.ptq.core.error_estimates import Projection
 from fxquant.ptq.core.inspection import LayerCall, intercepting_layers
-from fxquant.ptq.core.replay import RecordedBatch
+from fxquant.ptq.core.recorded_batch import RecordedBatch
 from fxquant.utils.metrics import error_weights
 from fxquant.utils.progress import with_progress
 from fxquant.utils.trees import float_tensors
@@ -63,7 +63,7 @@ def curvature(
         intercepting_layers(model, trainable),
     ):
         if top_eigenvalue:
-            slopes = gradients(batches[0].replay(model))
+            slopes = gradients(batches[0].run(model))
             for name in with_progress(slopes, "Finding eigenvalues", progress):
                 vector = signs(slopes[name])
                 for _ in range(_ITERATIONS):
@@ -72,7 +72,7 @@ def curvature(
             return result
         repeats = -(-_VECTORS // len(batches))
         for batch in with_progress(batches, "Estimating traces", progress):
-            outputs = batch.replay(model)
+            outputs = batch.run(model)
             slopes = {} if loss is None else gradients(outputs)
             for _ in range(repeats):
                 if loss is None:  # H is J^T J, whose trace is the mean of |J^T r|^2: a sum with no negative terms.

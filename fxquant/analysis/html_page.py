@@ -19,8 +19,8 @@ from fxquant.analysis.comparison import Summary
 from fxquant.analysis.errors import LayerErrors
 from fxquant.analysis.precision import with_layers
 from fxquant.custom_quantizer import get_config, get_plan
-from fxquant.ptq.core.inspection import Product, intercepting_products, unrounded_activations
-from fxquant.ptq.core.replay import RecordedBatch
+from fxquant.ptq.core.inspection import RunningProduct, intercepting_products, unrounded_activations
+from fxquant.ptq.core.recorded_batch import RecordedBatch
 from fxquant.ptq.core.sample import Sample
 from fxquant.scheme import Grid
 from fxquant.utils.modules import evaluating
@@ -116,7 +116,7 @@ def histograms(model: nn.Module, batches: Sequence[RecordedBatch], names: Sequen
     """Return a chart for each named layer: its input and weights in steps of their grids, and where these clip."""
     found: dict[str, dict[str, tuple[list[Tensor], Grid]]] = {name: {} for name in names}
 
-    def note(product: Product) -> Tensor:
+    def note(product: RunningProduct) -> Tensor:
         call = product.call
         if (parts := found.get(call.layer.owner)) is not None:
             tensors = {"input": (product.input, None if call.source is None else call.source.grid())}
@@ -131,7 +131,7 @@ def histograms(model: nn.Module, batches: Sequence[RecordedBatch], names: Sequen
 
     with evaluating(model), unrounded_activations(model), intercepting_products(model, note):
         for batch in batches:
-            batch.replay(model)
+            batch.run(model)
     charts = {}
     for name, parts in found.items():
         figure = Figure((10, 1.9), layout="constrained")

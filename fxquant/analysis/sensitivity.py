@@ -28,8 +28,8 @@ from fxquant.ptq.calibration import Forward
 from fxquant.ptq.core.error_estimates import Projection
 from fxquant.ptq.core.inspection import (
     LayerCall,
-    Product,
     ProductInterceptor,
+    RunningProduct,
     intercepting_activations,
     intercepting_layers,
     require_quantizing,
@@ -104,7 +104,7 @@ def layer_costs(
     fixed = {_storage(each) for each in constants if isinstance(each, Tensor) and not each.is_sparse}
     projection = Projection()
 
-    def add_layer_error(product: Product, x: Tensor, gradient: Tensor) -> None:
+    def add_layer_error(product: RunningProduct, x: Tensor, gradient: Tensor) -> None:
         exact, call = product.run(input=x), product.call
         for bit, operands in zip(bits, rounded[call.name], strict=True):
             given = at_width(x, call.source, bit) if activations and call.source and call.source.quantizing else x
@@ -122,7 +122,7 @@ def layer_costs(
         x.register_hook(hook)
         return x
 
-    def on_product(product: Product) -> Tensor:
+    def on_product(product: RunningProduct) -> Tensor:
         nonlocal latest
         call, result = product.call, product.run()
         sources.add(call.source)
@@ -151,7 +151,7 @@ def layer_costs(
             for batch in with_progress(batches, "Estimating layer errors", progress):
                 with torch.set_grad_enabled(method == "output"), intercepting_layers(model, products.operands):
                     with products.handled_by(on_product):
-                        outputs = batch.replay(model)
+                        outputs = batch.run(model)
                     projection.backward(outputs, 1 / len(batches))  # Checkpointed code runs its layers again here.
     for cost in costs.values():
         cost.errors = {bit: cost.errors[bit] for bit in bits}

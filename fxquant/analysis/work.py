@@ -14,7 +14,7 @@ from fxquant.kinds import PRODUCTS, Kind
 from fxquant.nn.interception import intercept
 from fxquant.nn.weights import Operands
 from fxquant.ptq.core.inspection import LayerCall, Survey, intercepting_layers
-from fxquant.ptq.core.replay import RecordedBatch
+from fxquant.ptq.core.recorded_batch import RecordedBatch
 from fxquant.utils.modules import evaluating
 
 _COPYING = (torch.nn.functional.pad, Tensor.repeat_interleave)
@@ -72,7 +72,7 @@ def quantized_share(model: nn.Module, batch: RecordedBatch) -> float:
         return operands
 
     with evaluating(model), intercepting_layers(model, layer), intercept(model, activation=activation), counter:
-        batch.replay(model)
+        batch.run(model)
     return counter.quantized / max(counter.total, 1)
 
 

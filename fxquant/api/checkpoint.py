@@ -44,7 +44,7 @@ from fxquant.custom_quantizer.migration.renamed_quantizers import Role, follow_r
 from fxquant.custom_quantizer.preparation import added_layers, preparation_of
 from fxquant.errors import CheckpointError, ConfigError
 from fxquant.graph.sync.install import live_regions
-from fxquant.prepare_by_platform import prepare_as_before
+from fxquant.prepare_by_platform import prepare_for_checkpoint
 from fxquant.scheme import QuantizeScheme
 from fxquant.utils.checksums import checksum
 from fxquant.utils.files import staged
@@ -148,7 +148,7 @@ def load(
     config = metadata["config"] | {"extra_passes": extra_passes}
     wrong_model = f"'{path}' was saved from another model than this {type(float_model).__name__}"
     try:
-        model = prepare_as_before(
+        model = prepare_for_checkpoint(
             float_model, backend, config, custom_tracer, metadata["freeze_bn"], metadata.get("unhooked", ())
         )
     except ConfigError as error:

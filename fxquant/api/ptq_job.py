@@ -30,7 +30,7 @@ _NOTHING_HELD_OUT = (
 )
 
 
-class Job:
+class PtqJob:
     """Calibrates on all of ``batches``, as ``calibrate`` alone would, and keeps a sample of them for the steps."""
 
     def __init__(

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fxquant.analysis.baseline import remember_float_model
-from fxquant.api.ptq_job import Job
+from fxquant.api.ptq_job import PtqJob
 from fxquant.config import Config
 from fxquant.custom_quantizer import Backend, BackendType, get_backend
 from fxquant.custom_quantizer.rules import function_name
@@ -56,7 +56,7 @@ def quantize(
     """
     if (evaluate is None) != (max_drop is None):
         raise ConfigError("evaluate= and max_drop= go together: a metric, and by how much it may fall.")
-    job = Job(model, get_backend(backend), with_ptq_defaults(config), STEPS, batches, forward, progress, sync)
+    job = PtqJob(model, get_backend(backend), with_ptq_defaults(config), STEPS, batches, forward, progress, sync)
     first = job.improve(job.calibrated)
     outcome = job.protect_fragile_operations(first)
     if evaluate is not None and max_drop is not None:

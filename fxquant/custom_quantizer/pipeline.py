@@ -1,4 +1,4 @@
-"""Fuses, plans and inserts over all parts of a captured model, and decides what no single graph can."""
+"""Runs fusion, planning and insertion over a captured model, and decides which of its layers are first and last."""
 
 import functools
 from collections import defaultdict
@@ -11,9 +11,9 @@ from fxquant.custom_quantizer.call_sites import FunctionSites, LayerSites
 from fxquant.custom_quantizer.factory import equip_layer
 from fxquant.custom_quantizer.inserter import Inserter, QuantizerCache
 from fxquant.custom_quantizer.plan import OpPlan, Plan, TensorPlan, Untraced
-from fxquant.custom_quantizer.planning import RegionView
 from fxquant.custom_quantizer.planning.graphs import GraphPlanner, called_function, operation_name, reached_from
 from fxquant.custom_quantizer.planning.products import Product, float_reason, is_layer, plan_product
+from fxquant.custom_quantizer.planning.view import RegionView
 from fxquant.custom_quantizer.rules import Rules
 from fxquant.custom_quantizer.uncalibrated import after_loading
 from fxquant.errors import ConfigError, suggest
@@ -34,7 +34,7 @@ from fxquant.utils.modules import device_of, extend, join
 
 @dataclass
 class Placement:
-    """What the first plan of a model leaves for the later plans of its regions."""
+    """The state that replanning reuses: each region's quantizers, and the names of the first and last layers."""
 
     caches: dict[nn.Module, QuantizerCache] = field(default_factory=dict)  # By the module of each region.
     edges: set[str] | None = None  # The names of the model's first and last layers.

@@ -12,7 +12,6 @@ from fxquant.fake_quantize.pact import PACTFakeQuantize
 from fxquant.fake_quantize.qdrop import QDropFakeQuantize
 from fxquant.fake_quantize.tqt import TqtFakeQuantize
 from fxquant.fake_quantize.tracking import TrackingFakeQuantize
-from fxquant.utils.lowering import set_kernel_mode
 
 __all__ = [
     "AdaRoundFakeQuantize",
@@ -27,5 +26,4 @@ __all__ = [
     "QDropFakeQuantize",
     "TqtFakeQuantize",
     "TrackingFakeQuantize",
-    "set_kernel_mode",
 ]

@@ -7,7 +7,7 @@ from typing import Protocol
 from torch import Tensor
 
 
-class Codes(Protocol):
+class GridLike(Protocol):
     """What a format needs to know of a grid."""
 
     @property
@@ -37,14 +37,14 @@ class NumberFormat(ABC):
         return scale
 
     @abstractmethod
-    def nearest(self, steps: Tensor, grid: Codes) -> Tensor:
+    def nearest(self, steps: Tensor, grid: GridLike) -> Tensor:
         """Return the value of the format that is nearest to each of ``steps``, which lie within its range."""
 
     @abstractmethod
-    def onnx_type(self, grid: Codes) -> str | None:
+    def onnx_type(self, grid: GridLike) -> str | None:
         """Return the name of the ONNX type that stores the codes, or None if ``nearest_in_onnx`` has to round."""
 
-    def lowest_opset(self, grid: Codes) -> int:
+    def lowest_opset(self, grid: GridLike) -> int:
         """Return the first opset whose Q/DQ nodes take the grid."""
         return 21 if grid.block_size else 13
 

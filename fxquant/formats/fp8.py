@@ -3,17 +3,17 @@
 import torch
 from torch import Tensor
 
-from fxquant.formats.base import Codes, NumberFormat
+from fxquant.formats.base import GridLike, NumberFormat
 
 
 class Float8(NumberFormat):
     largest = 448
 
-    def nearest(self, steps: Tensor, grid: Codes) -> Tensor:
+    def nearest(self, steps: Tensor, grid: GridLike) -> Tensor:
         return steps.to(torch.float8_e4m3fn).to(steps.dtype)
 
-    def onnx_type(self, grid: Codes) -> str:
+    def onnx_type(self, grid: GridLike) -> str:
         return "FLOAT8E4M3FN"
 
-    def lowest_opset(self, grid: Codes) -> int:
+    def lowest_opset(self, grid: GridLike) -> int:
         return 21

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from fxquant.formats.base import Codes, NumberFormat
+from fxquant.formats.base import GridLike, NumberFormat
 
 
 class Integer(NumberFormat):
@@ -12,10 +12,10 @@ class Integer(NumberFormat):
     def code_range(self, bit: int, signed: bool, symmetric_range: bool) -> tuple[int, int]:
         return (int(symmetric_range) - 2 ** (bit - 1), 2 ** (bit - 1) - 1) if signed else (0, 2**bit - 1)
 
-    def nearest(self, steps: Tensor, grid: Codes) -> Tensor:
+    def nearest(self, steps: Tensor, grid: GridLike) -> Tensor:
         return (steps + 0.5).floor() if grid.ties_up else steps.round()
 
-    def onnx_type(self, grid: Codes) -> str:
+    def onnx_type(self, grid: GridLike) -> str:
         """Return the narrowest type that holds the codes. Runtimes take 4-bit types only for weights in blocks."""
         for bit in (4, 8, 16) if grid.block_size else (8, 16):
             for name, signed in ((f"UINT{bit}", False), (f"INT{bit}", True)):
@@ -24,5 +24,5 @@ class Integer(NumberFormat):
                     return name
         return "INT32"
 
-    def lowest_opset(self, grid: Codes) -> int:
+    def lowest_opset(self, grid: GridLike) -> int:
         return 21 if grid.quant_max - grid.quant_min > 255 else super().lowest_opset(grid)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fxquant.formats.base import Codes, NumberFormat
+from fxquant.formats.base import GridLike, NumberFormat
 
 _ONNX_FLOAT = 1
 
@@ -18,12 +18,12 @@ class Logarithmic(NumberFormat):
     def usable_scale(self, scale: Tensor) -> Tensor:
         return torch.exp2(((16 * (scale * self.largest).log2()).round() - 127) / 16)
 
-    def nearest(self, steps: Tensor, grid: Codes) -> Tensor:
+    def nearest(self, steps: Tensor, grid: GridLike) -> Tensor:
         exponent, lowest = 16 * steps.abs().log2(), (steps < 0).to(steps.dtype)
         magnitude = torch.exp2(exponent.round().clamp(max=127).maximum(lowest) / 16)
         return torch.where(exponent > lowest - 16, magnitude * steps.sign(), 0)
 
-    def onnx_type(self, grid: Codes) -> None:
+    def onnx_type(self, grid: GridLike) -> None:
         return None
 
     def nearest_in_onnx[Value](self, op: Callable[..., Value], steps: Value) -> Value:

@@ -13,10 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch.nn.utils import parametrize
 
+from fxquant.errors import ConfigError
 from fxquant.graph.user_code import TORCH_FOLDER
-from fxquant.kinds import Kind
+from fxquant.kinds import LAYERS, Kind
 from fxquant.nn.batch_norm import FrozenBatchNorm
-from fxquant.nn.layer_kinds import LAYER_KINDS
+from fxquant.nn.layer_kinds import LAYER_CLASSES, LAYER_KINDS
 from fxquant.utils.modules import has_replaced_forward, user_class
 
 
@@ -52,6 +53,11 @@ def register_op(
     ``parameters`` names its leading parameters, and ``operands`` gives the positions of the tensors that it
     computes on. A registered module is not traced into. A convolution or linear function takes (input, weight, bias).
     """
+    if isinstance(spelling, type) and Kind(kind) in LAYERS and not issubclass(spelling, LAYER_CLASSES):
+        raise ConfigError(
+            f"{spelling.__name__} is no subclass of torch's layers, so fxquant cannot run it with another weight. "
+            "Do not register it: the call of F.linear or F.conv2d in its forward is quantized as it is."
+        )
     _TABLE[spelling] = Op(Kind(kind), tuple(parameters), tuple(operands))
 
 

@@ -49,7 +49,7 @@ class Region:
     volatile: set[fx.Node] = field(default_factory=set)
     reads: Reads = field(default_factory=Reads)
     concrete_args: Mapping[str, object] = field(default_factory=dict)
-    fixed: str | None = None  # Why tracing the module again would not give this graph.
+    why_not_retraceable: str | None = None  # Set if tracing the module again would not give this graph.
     bypassed: Container[nn.Module] = ()  # The modules whose hooks the graph was made without.
 
     def fetch(self, node: fx.Node) -> Any:

@@ -109,3 +109,25 @@ def _agree_on_sites(model: nn.Module) -> None:
     for name, owner in site_owners.items():
         if any(rank[name] != everyone[0][name] for rank in everyone):
             owner.agree_on_sites([rank[name] for rank in everyone])
+
+
+def share_first_step(model: nn.Module) -> None:
+    """Have the ranks pool the ranges that the first training step sets: those of an auxiliary head, say."""
+    found = quantizers(model)
+    if any(not each.calibrated and each.needs_calibration for each in found.values()):
+        hook = _FirstStep({name for name, quantizer in found.items() if quantizer.calibrated})
+        hook.key = model.register_forward_hook(hook).id
+
+
+class _FirstStep:
+    """A forward hook that pools the new ranges after the first training call, and then removes itself."""
+
+    key = -1
+
+    def __init__(self, known: set[str]) -> None:
+        self.known = known
+
+    def __call__(self, model: nn.Module, args: object, output: object) -> None:
+        if model.training and torch.is_grad_enabled():
+            del model._forward_hooks[self.key]
+            synchronize(model, only=quantizers(model).keys() - self.known)

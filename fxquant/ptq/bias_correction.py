@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from fxquant.kinds import Kind
 from fxquant.ptq.calibration import Forward
-from fxquant.ptq.core.layerwise import ProductPairs, Regression, fit_model
+from fxquant.ptq.core.layerwise import ProductPairs, fit_model
+from fxquant.ptq.core.regression import Regression
 from fxquant.ptq.core.sample import Sample
 from fxquant.ptq.core.steps import Candidate, Context, run_alone
 from fxquant.utils.autocast import outside_autocast

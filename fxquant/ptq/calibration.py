@@ -13,18 +13,17 @@ from torch import Tensor, nn
 from fxquant.errors import CalibrationError, ConfigError
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.nn.parts import outer_links
-from fxquant.nn.ranges import check_finite, is_distributed, quantizers, synchronize
+from fxquant.nn.ranges import check_finite, is_distributed, quantizers, share_first_step, synchronize
 from fxquant.nn.switches import Switch, SwitchKeeper
 from fxquant.observer import Observer, RangeObserver
 from fxquant.ptq.finalizing import (
     check_call_selectors,
-    checking_optimizers,
     finalize,
     find_training_sites,
-    share_first_step,
 )
 from fxquant.utils.batches import run_batch
 from fxquant.utils.modules import evaluating, unwrap
+from fxquant.utils.optimizers import checking_optimizers
 from fxquant.utils.progress import with_progress
 from fxquant.utils.snapshots import snapshot
 

@@ -1,12 +1,10 @@
 """What calibration decides besides ranges, so that the parameters are final before an optimizer or DDP sees them."""
 
 import contextlib
-import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from fxquant.custom_quantizer import get_plan
 from fxquant.custom_quantizer.call_sites import Site, Sites
@@ -17,7 +15,7 @@ from fxquant.graph.sync.mixins import TracedForward
 from fxquant.graph.untraced.mixins import PythonForward
 from fxquant.graph.user_code import names_used
 from fxquant.nn import QuantizedLayer
-from fxquant.nn.ranges import quantizers, synchronize
+from fxquant.nn.ranges import quantizers
 from fxquant.nn.switches import Switch
 from fxquant.utils.logger import logger
 from fxquant.utils.modules import copy_model, user_class
@@ -36,7 +34,7 @@ def find_training_sites(model: nn.Module, run: Callable[[nn.Module], object]) ->
         if hasattr(module, "running_mean"):
             module.training = False  # It could fail on one sample, or wait for other ranks.
     # A model that needs targets to train fails here. Its remaining quantizers are made in the first step.
-    with contextlib.suppress(Exception), torch.no_grad(), random_state_kept():
+    with contextlib.suppress(Exception), torch.no_grad(), random_state_kept(model):
         run(copy)
     for path, sites in copy.named_modules():
         for name, place in sites.places().items() if isinstance(sites, Sites) else ():
@@ -85,43 +83,3 @@ def _freeze_bypassed(model: nn.Module) -> None:
         for name, quantizer in quantizers(module).items() if bypassed else ():
             if not quantizer.calibrated and "@" not in name:
                 quantizer.requires_grad_(False)
-
-
-def share_first_step(model: nn.Module) -> None:
-    """Have the ranks pool the ranges that the first training step sets: those of an auxiliary head, say."""
-    found = quantizers(model)
-    if any(not each.calibrated and each.needs_calibration for each in found.values()):
-        hook = _FirstStep({name for name, quantizer in found.items() if quantizer.calibrated})
-        hook.key = model.register_forward_hook(hook).id
-
-
-class _FirstStep:
-    """A forward hook that pools the new ranges after the first training call, and then removes itself."""
-
-    key = -1
-
-    def __init__(self, known: set[str]) -> None:
-        self.known = known
-
-    def __call__(self, model: nn.Module, args: object, output: object) -> None:
-        if model.training and torch.is_grad_enabled():
-            del model._forward_hooks[self.key]
-            synchronize(model, only=quantizers(model).keys() - self.known)
-
-
-@contextlib.contextmanager
-def checking_optimizers(model: nn.Module, function: str) -> Iterator[None]:
-    """Warn if ``function``, the body of the block, gives ``model`` parameters that an existing optimizer lacks."""
-    before = set(model.parameters())
-    yield
-    new = [name for name, each in model.named_parameters() if each.requires_grad and each not in before]
-    # Nothing but the garbage collector lists optimizers.
-    optimizers = [each for each in gc.get_objects() if issubclass(type(each), Optimizer)] if new else []
-    if any(not before.isdisjoint(group["params"]) for x in optimizers for group in vars(x).get("param_groups", ())):
-        logger.warning(
-            "%s has added %d parameters, such as %r, which the optimizer that was made earlier does not have. They "
-            "will not train, and their gradients will pile up. Make the optimizer again.",
-            function,
-            len(new),
-            new[0],
-        )

@@ -16,9 +16,9 @@ from fxquant.ptq.blockwise.descent import Example, descend
 from fxquant.ptq.blockwise.resume import Journal
 from fxquant.ptq.calibration import Forward
 from fxquant.ptq.core.error_estimates import Projection
-from fxquant.ptq.core.inspection import Product, Survey, in_float, intercepting_activations, require_quantizing
+from fxquant.ptq.core.inspection import RunningProduct, Survey, in_float, intercepting_activations, require_quantizing
+from fxquant.ptq.core.interleaving import pause
 from fxquant.ptq.core.layerwise import SideBySide, side_by_side
-from fxquant.ptq.core.passes import pause
 from fxquant.ptq.core.sample import Sample
 from fxquant.ptq.weight_rounding import round_layer
 from fxquant.utils.autocast import outside_autocast
@@ -90,7 +90,7 @@ def _fit_blocks(
             pause(block.layers, _BlockCall(run, inputs))
         return run(*inputs)
 
-    def stop_at_layer(product: Product) -> None:
+    def stop_at_layer(product: RunningProduct) -> None:
         if product.call.name in pending - in_blocks:
             pause((product.call.name,), _BlockCall(partial(_run_layer, product), (product.input,)))
 
@@ -126,7 +126,7 @@ def _fit_block(
     return True
 
 
-def _run_layer(product: Product, x: Tensor) -> Tensor:
+def _run_layer(product: RunningProduct, x: Tensor) -> Tensor:
     """Run a layer on ``x``. It asks for its operands again, so that the interception now in force gives them."""
     call = product.call
     fold = {} if call.folded is None else {"fold": True}
@@ -157,5 +157,5 @@ def _channel_importance(model: nn.Module, sample: Sample, config: Reconstruction
         torch.enable_grad(),
     ):
         for batch in sample.first(_GRADIENT_BYTES):
-            projection.backward(batch.replay(model))
+            projection.backward(batch.run(model))
     return found

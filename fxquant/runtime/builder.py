@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Job:
+class BuildJob:
     """The checked arguments of `build_engine`. The paths to write are scratch files."""
 
     onnx: Path
@@ -51,7 +51,7 @@ def main(reply: str) -> None:
     Path(reply).write_bytes(pickle.dumps(outcome))
 
 
-def _build(job: Job, scratch: Path) -> EngineReport:
+def _build(job: BuildJob, scratch: Path) -> EngineReport:
     trt = first_runtime(job.libraries)
     library = f"{trt.__name__} {trt.__version__}"
     weakly_typed = _needs_weak_types(trt, job, library)
@@ -103,7 +103,7 @@ def _build(job: Job, scratch: Path) -> EngineReport:
     return EngineReport(job.engine, layers_from_records(records, weighted), library, unmatched)
 
 
-def _needs_weak_types(trt: ModuleType, job: Job, library: str) -> bool:
+def _needs_weak_types(trt: ModuleType, job: BuildJob, library: str) -> bool:
     """Return whether the job leaves precisions to the builder, which only TensorRT 10 still allows."""
     if not hasattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED"):
         raise EngineError(f"{library} is too old for build_engine. Use TensorRT 10 or later, or build with trtexec.")
@@ -121,7 +121,7 @@ def _needs_weak_types(trt: ModuleType, job: Job, library: str) -> bool:
     return (bool(job.scales) and takes_tables) or job.fp16
 
 
-def _configure(trt: ModuleType, config: IBuilderConfig, job: Job, weakly_typed: bool) -> None:
+def _configure(trt: ModuleType, config: IBuilderConfig, job: BuildJob, weakly_typed: bool) -> None:
     """Set the precision flags, the workspace and the target GPUs."""
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
     if job.workspace is not None:
@@ -167,7 +167,7 @@ def _attach_timings(config: IBuilderConfig, old: bytes) -> ITimingCache | None:
     return None
 
 
-def _use_dla(trt: ModuleType, builder: Builder, config: IBuilderConfig, job: Job, profiles: list[Profile]) -> None:
+def _use_dla(trt: ModuleType, builder: Builder, config: IBuilderConfig, job: BuildJob, profiles: list[Profile]) -> None:
     """Put on the job's DLA core every layer that can run there."""
     if job.dla_core not in range(builder.num_DLA_cores):
         raise EngineError(f"This machine has {builder.num_DLA_cores} DLA cores. Give a lower dla_core, or drop it.")

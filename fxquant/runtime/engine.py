@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fxquant.errors import ConfigError, EngineError, unknown
-from fxquant.runtime.builder import Job
+from fxquant.runtime.builder import BuildJob
 from fxquant.runtime.onnx_files import check_outputs, existing_model
 from fxquant.runtime.profiles import Shapes, parse_profiles
 from fxquant.runtime.report import EngineReport
@@ -69,7 +69,7 @@ def build_engine(
     scales = None if table is None else read_table(table)
     profiles, libraries, targets = parse_profiles(shapes), library_names(library), _targets(compute_capability)
     with ExitStack() as stack:
-        job = Job(
+        job = BuildJob(
             onnx=model,
             engine=stack.enter_context(staged(engine.parent)) / engine.name,
             scales=scales,
@@ -108,7 +108,7 @@ def _targets(given: str | int | Sequence[str | int] | None) -> tuple[str, ...]:
     return tuple(dict.fromkeys(f"SM{name}" if name.isdigit() else name for name in names))
 
 
-def _run(job: Job) -> EngineReport:
+def _run(job: BuildJob) -> EngineReport:
     """Build the job in a child process, and return its report or raise its error."""
     # The last entry finds this package even if it was imported from a folder that the caller has since left.
     paths = [*map(str, sys.path), str(Path(__file__).parents[2])]

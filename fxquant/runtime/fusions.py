@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fxquant.errors import ConfigError
-from fxquant.fusion_rules import TENSORRT_TABLE, Kernel, KernelMatcher
+from fxquant.fusion_rules import TENSORRT_TABLE, FusedLayer, FusionMatcher
 from fxquant.kinds import PRODUCTS, Kind
 from fxquant.runtime.operators import kind_of, label, readers, weight_array
 from fxquant.runtime.tables import INT8_MAX
@@ -39,7 +39,7 @@ class WeightedLayer:
     node: ir.Node
     weight_index: int
     weight: np.ndarray
-    kernel: Kernel[ir.Value]
+    kernel: FusedLayer[ir.Value]
 
     @property
     def channel_axis(self) -> int | None:
@@ -75,7 +75,7 @@ def weighted_layers(graph: ir.Graph, ranged: Container[str]) -> Iterator[Weighte
         return not in_float and not _broadcasts(branch, skip)
 
     weights = {node: found for node in graph if (found := _weight(node))}
-    matcher = KernelMatcher(OnnxView(), TENSORRT_TABLE, [node.outputs[0] for node in weights])
+    matcher = FusionMatcher(OnnxView(), TENSORRT_TABLE, [node.outputs[0] for node in weights])
     for node, (index, weight) in weights.items():
         yield WeightedLayer(node, index, weight, matcher.kernel(node.outputs[0], takes_sum, _is_gate))
 

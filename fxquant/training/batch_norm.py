@@ -17,9 +17,9 @@ from fxquant.nn import QuantizedLayer
 from fxquant.nn.batch_norm import freeze, has_statistics
 from fxquant.nn.ranges import gather
 from fxquant.ptq.calibration import Forward, as_batches
-from fxquant.ptq.finalizing import checking_optimizers
 from fxquant.utils.batches import run_batch
 from fxquant.utils.modules import evaluating, unwrap, user_class
+from fxquant.utils.optimizers import checking_optimizers
 from fxquant.utils.progress import with_progress
 
 

@@ -41,11 +41,6 @@ def hooks_set_aside(modules: Iterable[nn.Module]) -> Iterator[None]:
             vars(module).update(hooks)
 
 
-def runs_plainly(module: nn.Module) -> bool:
-    """Return whether a call does no more than the forward of the module's class."""
-    return not has_hooks(module) and "forward" not in vars(module)
-
-
 def has_replaced_forward(module: nn.Module) -> bool:
     """Return whether the user has set ``forward`` on the instance, before or after preparing."""
     return "forward" in vars(module) or "_own_forward" in vars(module)

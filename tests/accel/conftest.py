@@ -1,7 +1,7 @@
 import pytest
 
 from fxquant.accel import recomputation
-from fxquant.accel.paths import float_product, fused_training, integer_evaluation, integer_product
+from fxquant.accel.paths import float_product, fused_training, integer_evaluation, integer_product, onednn_linear
 
 THRESHOLDS = {
     recomputation: "MIN_ELEMENTS",
@@ -17,3 +17,4 @@ def no_size_limits(monkeypatch):
     """Small tensors take the paths that pay only on large ones."""
     for module, name in THRESHOLDS.items():
         monkeypatch.setattr(module, name, 0)
+    monkeypatch.setattr(onednn_linear, "HAS_AVX512", True)

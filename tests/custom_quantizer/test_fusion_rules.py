@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from fxquant.fusion_rules import TENSORRT_QDQ, TENSORRT_TABLE, KernelMatcher, same_grid_operands
+from fxquant.fusion_rules import TENSORRT_QDQ, TENSORRT_TABLE, FusionMatcher, same_grid_operands
 from fxquant.kinds import Kind
 
 
@@ -31,7 +31,7 @@ class Graph:
 
 def kernel(text, rules=TENSORRT_TABLE, takes_sum=True):
     graph = Graph(f"c conv x; {text}")
-    matcher = KernelMatcher(graph, rules, [each for each in graph.steps if graph.kind(each) is Kind.CONV])
+    matcher = FusionMatcher(graph, rules, [each for each in graph.steps if graph.kind(each) is Kind.CONV])
     found = matcher.kernel("c", lambda *_: takes_sum, lambda each: each == "g")
     return "".join((*found.inner, found.output)), found.skip
 

@@ -76,7 +76,7 @@ def test_a_new_step_is_kept_only_if_it_wins(sign, monkeypatch):
     config = {"extra_qconfig_dict": {"w_qscheme": {"bit": 4}}}
 
     def output_bias_step(quantized, context):
-        errors = torch.cat([batch.replay(model) - batch.replay(quantized) for batch in context.fitting.batches])
+        errors = torch.cat([batch.run(model) - batch.run(quantized) for batch in context.fitting.batches])
         yield Candidate("output bias", lambda: quantized.fc.bias.detach().add_(sign * errors.detach().mean(0)))
 
     monkeypatch.setattr(pipeline, "STEPS", pipeline.STEPS[:2])  # Bias correction would leave it nothing to do.

@@ -1,1 +1,1 @@
-"""One file for each fast path. Its predicate ``applies`` holds all conditions under which the path is taken."""
+"""One file for each fast path. A path is taken only where its ``@fast_path`` predicate holds."""

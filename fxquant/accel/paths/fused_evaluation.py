@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxquant.accel import chains
-from fxquant.accel.chains import Activation, Finish, Steps, activated, for_kernel
+from fxquant.accel.chains import Activation, Finish, Tail, activated, for_kernel
 from fxquant.accel.codes import Codes
 from fxquant.accel.compiler import Kernel
 from fxquant.accel.layouts import dense_view
@@ -23,14 +23,14 @@ def applies(layer: QuantizedLayer, x: Tensor | Codes, source: FakeQuantize | Non
 
 
 @lowers(chains.start_chain, when=applies)
-def _start(layer: QuantizedLayer, x: Tensor | Codes, source: FakeQuantize, steps: Steps, feeds_chains: bool) -> Finish:
+def _start(layer: QuantizedLayer, x: Tensor | Codes, source: FakeQuantize, steps: Tail, feeds_chains: bool) -> Finish:
     inputs = LayerInputs(chains.as_float(x), layer.weight, layer.bias, source)
     y = layer.product(inputs.x, layer.folded_operands(inputs), None, None)
     return functools.partial(_finish, y, chains.with_own_activation(layer, steps))
 
 
 @lowers(chains.finish_evaluation, when=lambda *_: applies.enabled)
-def _finish(y: Tensor, steps: Steps, other: object) -> Tensor:
+def _finish(y: Tensor, steps: Tail, other: object) -> Tensor:
     (_, summand, name, quantizer), rest = chains.split_steps(steps, y, other)
     if quantizer is not None and chains.fits_kernel(y):
         grid, flat = quantizer.grid(), None if summand is None else dense_view(summand, y, 0)
@@ -40,7 +40,7 @@ def _finish(y: Tensor, steps: Steps, other: object) -> Tensor:
         y = y if summand is None else y.add_(summand)
         y = y if name is None else getattr(F, name)(y, inplace=True)
         y = y if quantizer is None else quantizer(y)
-    return chains.run_steps(y, rest, other)
+    return chains.run_tail(y, rest, other)
 
 
 @Kernel

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxquant.accel import chains, recomputation
-from fxquant.accel.chains import Activation, Finish, Fused, Steps, activated, for_kernel, run_steps
+from fxquant.accel.chains import Activation, Finish, Fused, Tail, activated, for_kernel, run_tail
 from fxquant.accel.codes import decode, encode, has_codes
 from fxquant.accel.compiler import LONG_SUM, BackwardKernel, Kernel
 from fxquant.accel.conditions import may_skip
@@ -42,16 +42,16 @@ def applies(layer: QuantizedLayer, x: object, *others: object) -> bool:
 
 
 @lowers(chains.start_chain, when=applies)
-def _start(layer: QuantizedLayer, x: Tensor, source: FakeQuantize | None, steps: Steps, feeds_chains: bool) -> Finish:
+def _start(layer: QuantizedLayer, x: Tensor, source: FakeQuantize | None, steps: Tail, feeds_chains: bool) -> Finish:
     y = layer.before_training_bn(LayerInputs(x, layer.weight, layer.bias, source))
     return functools.partial(_finish, layer, y, steps)
 
 
-def _finish(layer: QuantizedLayer, y: Tensor, steps: Steps, other: object) -> Tensor:
+def _finish(layer: QuantizedLayer, y: Tensor, steps: Tail, other: object) -> Tensor:
     if not (isinstance(layer.bn, nn.BatchNorm2d) and chains.fits_kernel(y)):
-        return run_steps(layer.activate_(layer.after_operation(y)), steps, other)
+        return run_tail(layer.activate_(layer.after_operation(y)), steps, other)
     fused, rest = chains.split_steps(chains.with_own_activation(layer, steps), y, other)
-    return run_steps(_norm_and_round(y, layer.bn, fused, layer.output_factor), rest, other)
+    return run_tail(_norm_and_round(y, layer.bn, fused, layer.output_factor), rest, other)
 
 
 class _Settings(NamedTuple):

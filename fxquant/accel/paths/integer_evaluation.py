@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fxquant.accel import chains, int8
-from fxquant.accel.chains import BOUNDS, Finish, Steps
+from fxquant.accel.chains import BOUNDS, Finish, Tail
 from fxquant.accel.codes import Codes, encode, has_codes, highest_code, unsigned_grid
 from fxquant.accel.int8 import Epilogue
 from fxquant.accel.products import geometry_of
@@ -28,7 +28,7 @@ def applies(layer: QuantizedLayer, x: Tensor | Codes, source: FakeQuantize | Non
 
 
 @lowers(chains.start_chain, when=applies)
-def _start(layer: QuantizedLayer, x: Tensor | Codes, source: FakeQuantize, steps: Steps, feeds_chains: bool) -> Finish:
+def _start(layer: QuantizedLayer, x: Tensor | Codes, source: FakeQuantize, steps: Tail, feeds_chains: bool) -> Finish:
     operands = layer.operands(layer.weight, layer.bias, source, None, None, fold=True)
     (_, _, activation, quantizer), rest = chains.split_steps(chains.with_own_activation(layer, steps))
     rounding = None

@@ -1,4 +1,7 @@
-"""Float matrix products by oneDNN, where torch would use MKL. On AMD processors that halves their time."""
+"""Float matrix products by oneDNN, where torch would use MKL.
+
+On AMD processors with AVX-512 that halves their time. With AVX2 alone it gains nothing.
+"""
 
 import torch
 from torch import Tensor
@@ -9,9 +12,13 @@ from fxquant.fake_quantize.rounding import Context
 from fxquant.utils.lowering import lowers
 from fxquant.utils.matmul import linear
 
+HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+
 
 @fast_path("onednn_linear")
 def applies(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    if not (HAS_AVX512 and has_onednn()):
+        return False
     if not (input.is_cpu and input.dtype == weight.dtype == torch.float32) or torch.is_autocast_enabled("cpu"):
         return False
     if type(input) is not Tensor or input.is_nested or not input.dim() >= weight.dim() == 2:
@@ -20,7 +27,7 @@ def applies(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
         return False
     if torch.is_grad_enabled() and (weight.requires_grad or (bias is not None and bias.requires_grad)):
         return False
-    return input.numel() > 0 and weight.numel() > 0 and input.shape[-1] == weight.shape[1] and has_onednn()
+    return input.numel() > 0 and weight.numel() > 0 and input.shape[-1] == weight.shape[1]
 
 
 @lowers(linear, when=applies)

@@ -16,7 +16,7 @@ _State = tuple[Grid, float]
 
 @fast_path("recomputed_rounding")
 def applies(x: Tensor, grid: Grid, learned: object = None, gradient_scale: float = 1.0, clips: bool = True) -> bool:
-    is_kept = clips or x.is_leaf  # Else nothing keeps x for the backward pass.
+    is_kept = clips or (x._base is None and x.is_leaf)  # Else nothing keeps x for the backward pass.
     return is_kept and is_large_float(x) and rounding.rounds_half_to_even(grid) and not grid.block_size
 
 

@@ -63,7 +63,7 @@ class Backend:
     opset: int = 17  # The default. TensorRT 8.6 knows no later one.
     qdq_suffix: str = ""  # The suffix of the Q/DQ graph's file, if a writer takes its usual name.
     float_weights: bool = False  # The Q/DQ graph holds float weights and quantizes them, instead of their codes.
-    rounds_float_layers: bool = False  # The runtime quantizes a float layer between a DQ and a Q, unless it is hidden.
+    rounds_float_layers: bool = False  # A float layer between a DQ and a Q needs a barrier, or it gets quantized.
 
 
 WEIGHT = QuantizerSettings(

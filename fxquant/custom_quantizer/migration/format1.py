@@ -20,7 +20,7 @@ from fxquant.custom_quantizer.plan import Plan, Untraced
 from fxquant.graph.cpython import call_number
 from fxquant.graph.sync.mixins import rename_norm_keys
 from fxquant.graph.tracing.soundness import format1_may_have_traced, tracing_as_in_format1
-from fxquant.graph.untraced.places import DEPTH, Place, Step, digest, function_digest, to_tensor
+from fxquant.graph.untraced.places import DEPTH, Caller, Place, digest, function_digest, to_tensor
 from fxquant.graph.untraced.products import Call, is_checkpoint, running_frames
 from fxquant.graph.user_code import is_user_file
 from fxquant.utils.logger import logger
@@ -39,7 +39,7 @@ def rename_sites(state: dict[str, Tensor], prefix: str) -> None:
     for kind, location, weight in sorted(sites, key=lambda site: (_steps(site[1]), site)):
         group = kind, "".join(weight.split("@")[:2])
         name = names[kind, location, weight] = f"{prefix}{kind}@{counts[group]}{weight.removesuffix('@')}"
-        steps = [Step(function_digest(function), 0, 0, number) for function, number in reversed(_steps(location))]
+        steps = [Caller(function_digest(function), 0, 0, number) for function, number in reversed(_steps(location))]
         state[f"{name}._extra_state"] = to_tensor((steps[0]._replace(text=digest(location)), *steps[1:DEPTH]))
         counts[group] += 1
     for key, found in keys.items():
@@ -71,7 +71,7 @@ def name_match(place: Place, call: Call, past_methods: bool = False) -> int:
     return int(not steps and place[0].text == digest("call"))
 
 
-def expect_traced_states(model: nn.Module, plan: Plan, prepare_again: Callable[[nn.Module], None]) -> None:
+def accept_format1_states(model: nn.Module, plan: Plan, prepare_again: Callable[[nn.Module], None]) -> None:
     """Let ``model`` load such states, if its plan has a forward of that kind."""
     forwards = tuple(each for each in plan.untraced if format1_may_have_traced(each.reason))
     if forwards and _HOOK not in vars(model):

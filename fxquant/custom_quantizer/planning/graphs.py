@@ -8,12 +8,12 @@ from torch import fx
 
 from fxquant.config import QuantizerSettings
 from fxquant.custom_quantizer.plan import LocalPlan, OpPlan, TensorPlan
-from fxquant.custom_quantizer.planning import RegionView
 from fxquant.custom_quantizer.planning.masks import MaskFlow
 from fxquant.custom_quantizer.planning.products import Product, channels_first, float_reason, operand_axis, plan_product
 from fxquant.custom_quantizer.planning.sharing import Demands, ScaleSharing
+from fxquant.custom_quantizer.planning.view import RegionView
 from fxquant.custom_quantizer.rules import LayerSettings, Rules, function_name
-from fxquant.fusion_rules import TENSORRT_QDQ, TENSORRT_TABLE, KernelMatcher
+from fxquant.fusion_rules import TENSORRT_QDQ, TENSORRT_TABLE, FusionMatcher
 from fxquant.graph.region import Region
 from fxquant.kinds import ALIASING, PRODUCTS, RECTIFIERS, Kind
 from fxquant.nn.layer import QuantizedLayer
@@ -58,7 +58,7 @@ class GraphPlanner:
         graph = self.graph
         ops = [self._plan_product(node) for node in self.products]
         layers = (node for node in self.integer_products if graph.kind(node) in self.backend.residual)
-        kernels = KernelMatcher(graph, TENSORRT_QDQ, layers)
+        kernels = FusionMatcher(graph, TENSORRT_QDQ, layers)
         for node in graph.nodes:
             if self._is_additional(node):
                 self._demand(node, graph.operands(node) or node.all_input_nodes)
@@ -138,7 +138,7 @@ class GraphPlanner:
             self._quantize_result(node)
         return op
 
-    def _plan_other(self, node: fx.Node, kernels: KernelMatcher[fx.Node]) -> None:
+    def _plan_other(self, node: fx.Node, kernels: FusionMatcher[fx.Node]) -> None:
         """Plan an operation that is not a product."""
         kind, operands = self.graph.kind(node), self.graph.operands(node)
         variables = [each for each in operands if not self.graph.is_constant(each)]
@@ -164,7 +164,7 @@ class GraphPlanner:
             node = operands[0]
         return True
 
-    def _plan_residual(self, add: fx.Node, kernels: KernelMatcher[fx.Node]) -> None:
+    def _plan_residual(self, add: fx.Node, kernels: FusionMatcher[fx.Node]) -> None:
         """Quantize only the skip input of a sum, which then runs inside the layer that gives the other one."""
         if (skip := kernels.skip_of(add)) is None:
             return

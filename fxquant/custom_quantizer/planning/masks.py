@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxquant.custom_quantizer.plan import TensorPlan
-from fxquant.custom_quantizer.planning import RegionView
+from fxquant.custom_quantizer.planning.view import RegionView
 from fxquant.kinds import ALIASING, ARITHMETIC, PRODUCTS, RECTIFIERS, Kind
 from fxquant.observer.masks import SENTINEL, Masks
 

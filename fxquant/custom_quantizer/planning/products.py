@@ -9,10 +9,10 @@ from fxquant.custom_quantizer.plan import QUANTIZER_SUFFIX, LocalPlan, OpPlan, T
 from fxquant.custom_quantizer.rules import Rules
 from fxquant.graph.ops import module_op
 from fxquant.kinds import LAYERS, Kind
-from fxquant.nn.layer_kinds import LAYER_CLASSES, LAYER_KINDS, layer_kind
+from fxquant.nn.layer_kinds import LAYER_CLASSES, layer_kind
 from fxquant.observer.masks import Masks
 
-_WEIGHT_AXES = {each.op_kind: each.weight_axis for each in LAYER_KINDS}
+_WEIGHT_AXES = {Kind.CONV: 0, Kind.DECONV: 1, Kind.LINEAR: 0}  # Where torch's functions have the output channels.
 # The quantizers around a call in untraced code.
 INPUT_NAMES, OUTPUT_NAME = [f"input{index}{QUANTIZER_SUFFIX}" for index in range(3)], f"output{QUANTIZER_SUFFIX}"
 

@@ -10,8 +10,8 @@ from torch import fx
 from fxquant.config import QuantizerSettings
 from fxquant.custom_quantizer.backends import Backend
 from fxquant.custom_quantizer.plan import QUANTIZER_SUFFIX, Tap, TensorPlan
-from fxquant.custom_quantizer.planning import RegionView
 from fxquant.custom_quantizer.planning.products import input_channels
+from fxquant.custom_quantizer.planning.view import RegionView
 from fxquant.kinds import Kind
 from fxquant.nn.layer import QuantizedLayer
 from fxquant.utils.groups import Groups

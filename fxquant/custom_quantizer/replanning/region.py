@@ -18,8 +18,8 @@ from fxquant.custom_quantizer.planning.products import is_layer
 from fxquant.custom_quantizer.rules import Rules, is_under
 from fxquant.custom_quantizer.uncalibrated import mark_uncalibrated
 from fxquant.fake_quantize import FakeQuantize
+from fxquant.graph.configured_capture import listed_leaves
 from fxquant.graph.ops import module_op
-from fxquant.graph.options import listed_leaves
 from fxquant.graph.passes.simplify import simplify
 from fxquant.graph.region import Region
 from fxquant.graph.sync.channel_factors import drop_broken_factors

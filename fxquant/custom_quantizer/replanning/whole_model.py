@@ -89,7 +89,7 @@ def _unprepare(model: nn.Module) -> None:
         del hooks[key]
 
 
-def follow_unloading(model: nn.Module, preparer: Preparer) -> None:
+def follow_peft_unloading(model: nn.Module, preparer: Preparer) -> None:
     """Wrap the methods that unload adapters, if ``model`` is one of PEFT's models or tuners."""
     for tuner in (model, model._modules.get("base_model")):
         for method in ("merge_and_unload", "unload"):

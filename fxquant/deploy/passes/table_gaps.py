@@ -1,7 +1,7 @@
 """Keeps TensorRT from quantizing, by its table, the layers that the simulation runs in float.
 
 TensorRT rounds the weight of any layer between two ranges, and rounds a tensor with a range for all its readers. So
-what a float layer reads must have no range. Where a quantizer shares such a tensor, the tensor is made two:
+what a float layer reads must have no range. Where a quantizer shares such a tensor, it gets a copy of its own:
 
     marker(x), float_layer(x)   =>   marker(Max(x, low)), float_layer(x)
 

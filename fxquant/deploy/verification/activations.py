@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fxquant.deploy.verification.choices import Choices
-from fxquant.deploy.verification.simulation import Simulation, Step
+from fxquant.deploy.verification.simulation import Record, Simulation
 from fxquant.errors import EngineError
 from fxquant.runtime.onnx_files import ModelSource, save_model
 from fxquant.runtime.runners import create_runner
@@ -29,7 +29,7 @@ _ERROR, _HALF_ERROR = 3e-5, 4e-3  # The float error of FP32 and of FP16, relativ
 class Outcome:
     """What is wrong with one tensor, if anything. It is ``excused`` if a choice among near-equal floats explains it."""
 
-    step: Step
+    step: Record
     fault: str | None
     excused: bool = False
 
@@ -61,7 +61,9 @@ class CutGraph:
         """Return the outcome for each tensor that can be compared. The outputs come last."""
         steps = {step.call: step for step in simulation.steps if step.call in self.cuts and step.round}
         if missing := [call for call in self.cuts if call not in steps]:
-            return [Outcome(Step(missing[0], simulation.layer, torch.empty(0), None), "the model does not compute it")]
+            return [
+                Outcome(Record(missing[0], simulation.layer, torch.empty(0), None), "the model does not compute it")
+            ]
         with suppress(EngineError):  # If the whole graph fails too, that is raised below.
             outcomes = list(self._outcomes(simulation, steps))
             if not any(each.fault and each.fault.startswith("its shape") for each in outcomes):
@@ -80,7 +82,7 @@ class CutGraph:
         model, names = self._whole.clone(), {value.name for value in self.cuts.values()}
         return _runner(model, [value for node in model.graph for value in node.outputs if value.name in names])
 
-    def _outcomes(self, simulation: Simulation, steps: Mapping[str, Step]) -> Iterator[Outcome]:
+    def _outcomes(self, simulation: Simulation, steps: Mapping[str, Record]) -> Iterator[Outcome]:
         feed = dict(simulation.inputs)
         feed |= {f"{call}_fed": step.round(step.value) for call, step in steps.items() if step.round}
         found = self._run(feed)
@@ -91,7 +93,7 @@ class CutGraph:
         for value, expected in zip(self.results, simulation.outputs, strict=True):
             if not any(value is cut for cut in self.cuts.values()):
                 expected = shaped_like(expected, found[str(value.name)])
-                pairs.append((Step(str(value.name), simulation.layer, expected, None), value))
+                pairs.append((Record(str(value.name), simulation.layer, expected, None), value))
         for step, value in pairs:
             name = str(value.name)
             share, fault = _compare(step, found[name], error)
@@ -154,7 +156,7 @@ def _perturbed(feed: Mapping[str, Tensor], amount: float) -> dict[str, Tensor]:
     }
 
 
-def _compare(step: Step, found: Tensor, relative_error: float, more: float = 0) -> tuple[float, str | None]:
+def _compare(step: Record, found: Tensor, relative_error: float, more: float = 0) -> tuple[float, str | None]:
     """Return the share of the values that are wrong, and what is wrong."""
     x = step.value
     if found.shape != x.shape:

@@ -17,14 +17,14 @@ import torch
 from torch import Tensor
 
 from fxquant.deploy.passes.table_gaps import APART
-from fxquant.deploy.verification.simulation import Step
+from fxquant.deploy.verification.simulation import Record
 from fxquant.deploy.writers.tensorrt import TABLE_NAMES
 from fxquant.runtime.tables import read_table
 
 _ROUNDING = ("QuantizeLinear", "DequantizeLinear", "Identity", "Cast")
 
 
-def constant_fault(graph: ir.Graph, steps: list[Step], smoothing_scales: list[Tensor]) -> str | None:
+def constant_fault(graph: ir.Graph, steps: list[Record], smoothing_scales: list[Tensor]) -> str | None:
     """Return the first difference in the constants of ``steps``. The graph may lack those of dead code.
 
     Any of the ``smoothing_scales`` may have been folded into a weight's scale.
@@ -39,7 +39,7 @@ def constant_fault(graph: ir.Graph, steps: list[Step], smoothing_scales: list[Te
     return None
 
 
-def _fault(graph: ir.Graph, name: str, step: Step, smoothing_scales: list[Tensor]) -> str | None:
+def _fault(graph: ir.Graph, name: str, step: Record, smoothing_scales: list[Tensor]) -> str | None:
     grid, constants = step.grid, graph.initializers
     assert grid is not None
     if grid.format.onnx_type(grid) is None:

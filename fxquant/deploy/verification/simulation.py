@@ -18,7 +18,7 @@ from fxquant.utils.modules import join
 
 
 @dataclass(frozen=True)
-class Step:
+class Record:
     """A weight or bias on its grid, or an activation before ``round`` is applied. ``layer`` ran last."""
 
     name: str
@@ -35,7 +35,7 @@ class Step:
 @dataclass
 class Simulation:
     inputs: Mapping[str, Tensor]
-    steps: list[Step] = field(default_factory=list)
+    steps: list[Record] = field(default_factory=list)
     outputs: list[Tensor] = field(default_factory=list)
     layer: str = "the input"
 
@@ -64,7 +64,7 @@ class Simulator:
             name = marker_name(name, quantizer, on_grid)
             value = x.clone() if on_grid or quantizer.smoothing_scale is None else quantizer.smoothed(x)
             call = call_name(name, self._calls[name])
-            self._found.steps.append(Step(name, self._found.layer, value, quantizer.grid(), call, quantizer.quantize))
+            self._found.steps.append(Record(name, self._found.layer, value, quantizer.grid(), call, quantizer.quantize))
             self._calls[name] += 1
         return own(x, on_grid)
 
@@ -74,5 +74,5 @@ class Simulator:
         made, self._found.layer = own(*args, **kwargs), layer.owner or name
         for part, value, grid in (("weight", made.weight, made.weight_grid), ("bias", made.bias, made.bias_grid)):
             if value is not None and grid is not None:
-                self._found.steps.append(Step(join(name, part), self._found.layer, value, grid))
+                self._found.steps.append(Record(join(name, part), self._found.layer, value, grid))
         return made

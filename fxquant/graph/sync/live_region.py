@@ -91,7 +91,11 @@ class Link:
         if _thread.entered is not None and not in_untraced_code():
             return _thread.entered.live is self.live or is_called_by_variant(module)
         layers = (each for each in module.modules() if isinstance(each, QuantizedLayer))
-        return not (in_untraced_code() or self.live.fixed or any(each.sites and each.sites._modules for each in layers))
+        return not (
+            in_untraced_code()
+            or self.live.why_not_retraceable
+            or any(each.sites and each.sites._modules for each in layers)
+        )
 
     def quantizers(self) -> dict[str, nn.Module]:
         """Return what was inserted at the tensors that the module reads and writes, by its name in the region."""
@@ -151,7 +155,7 @@ class LiveRegion:
     def __init__(self, region: Region, plan_again: Callable[["LiveRegion"], None]) -> None:
         self.root, self.path, self.plan_again = region.module, region.path, plan_again
         self.concrete_args = dict(region.concrete_args)
-        self.fixed = region.fixed  # Why no other graph can be derived from the user's code, if so.
+        self.why_not_retraceable = region.why_not_retraceable
         self.shared = False  # Whether another region calls one of its layers too.
         self.lent: set[nn.Module] = set()  # Its modules that another region has planned since.
         self.changed = False  # Whether the model has changed in a way that cannot be planned.
@@ -202,7 +206,7 @@ class LiveRegion:
                 return
             paths: dict[object, str] = {module: join(self.path, path) for path, module in self.modules.items()}
             name = join(paths.get(change[0], ""), change[1].replace("_modules", ""))
-            if reason := self.fixed or (self.shared and "two traced forwards share a layer"):
+            if reason := self.why_not_retraceable or (self.shared and "two traced forwards share a layer"):
                 raise ConfigError(f"{name!r} has changed, which cannot take effect because {reason}. {_REMEDY}")
             _refuse_in_export()
             self._planning = True
@@ -218,11 +222,11 @@ class LiveRegion:
             or torch_module._global_forward_pre_hooks
             or torch_module._global_backward_hooks
             or torch_module._global_backward_pre_hooks
-        ) and not self.fixed:
+        ) and not self.why_not_retraceable:
             return self.inlined
         found = [each for each in self.inlined if has_hooks(each) or "forward" in each.__dict__]
         found = [each for each in found if not _only_computes_weight(each)]
-        return [each for each in found if not (self.fixed and self._is_called_as_written(each))]
+        return [each for each in found if not (self.why_not_retraceable and self._is_called_as_written(each))]
 
     def _is_called_as_written(self, module: nn.Module) -> bool:
         """Return whether the graph calls a module just as the user's code does."""
@@ -254,10 +258,10 @@ class LiveRegion:
     def run_variant(self, root: nn.Module, scope: Scope, args: Args, kwargs: Kwargs, alone: bool) -> object:
         """Run the code of ``scope``. It is ``alone`` unless a variant of the code around it is the caller."""
         module, hooked = self.modules[scope.module], self.hooked()
-        if self.fixed:
+        if self.why_not_retraceable:
             name = next((path for path, each in self.modules.items() if each in hooked), scope.module)
             what = f"A hook on {join(self.path, name)!r}" if scope == WHOLE else f"A call of {self._name(scope)!r}"
-            raise ConfigError(f"{what} cannot work because {self.fixed}. {_REMEDY}")
+            raise ConfigError(f"{what} cannot work because {self.why_not_retraceable}. {_REMEDY}")
         arguments = None if scope == WHOLE else Arguments(args, kwargs, self._dynamic(scope))
         key = scope, alone, arguments and arguments.key, tuple(map(id, hooked))
         variant = self._variants.get(key)

@@ -104,7 +104,7 @@ class TracedModule(TracedForward, fx.GraphModule):
         """Make the edits to ``graph`` take effect."""
         live: LiveRegion = vars(self)["_live"]
         if str(self.graph) != str(live.program.graph):
-            live.fixed = "the model's graph has been edited"
+            live.why_not_retraceable = "the model's graph has been edited"
             live.program = Program(graph := copy_graph(self.graph), lowered(Region("", self, graph)))
             live.reset_guards(live.guards.reads)
         return self.graph.python_code("self")

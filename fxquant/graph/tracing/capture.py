@@ -58,8 +58,10 @@ def capture(
         region, _ = explorer.trace(model, concrete_args)
     else:
         graph = explorer.attempt(model, trace_root)
-        fixed = "a custom tracer made the graph"
-        region = None if graph is None else Region("", model, graph, reads=Reads.of_all(model), fixed=fixed)
+        reason = "a custom tracer made the graph"
+        region = (
+            None if graph is None else Region("", model, graph, reads=Reads.of_all(model), why_not_retraceable=reason)
+        )
     explorer.add(region or model)
     if model not in found.exposed:
         vars(model)["_graph_root"] = True

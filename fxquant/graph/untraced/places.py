@@ -18,7 +18,7 @@ from fxquant.graph import cpython
 DEPTH = 8  # Functions further out than this do not tell calls apart.
 
 
-class Step(NamedTuple):
+class Caller(NamedTuple):
     """One function on the way to a call. All but the last two fields are digests, and zero if unknown."""
 
     function: int  # Its name.
@@ -32,7 +32,7 @@ class Step(NamedTuple):
         return self.code, self.position
 
 
-Place = tuple[Step, ...]  # The innermost function comes first.
+Place = tuple[Caller, ...]  # The innermost function comes first.
 
 
 def digest(content: str | bytes) -> int:
@@ -44,15 +44,15 @@ def function_digest(name: str) -> int:
     return digest(name.strip("<>_"))
 
 
-def step_of(frame: FrameType) -> Step:
+def step_of(frame: FrameType) -> Caller:
     """Return the step for the call that ``frame`` is making."""
     return _step(frame.f_code, cpython.call_position(frame), frame.f_code.co_filename, frame.f_lineno)
 
 
 @functools.lru_cache(maxsize=16384)
-def _step(code: CodeType, position: int, filename: str, line: int) -> Step:
+def _step(code: CodeType, position: int, filename: str, line: int) -> Caller:
     text = "".join(linecache.getline(filename, line or 0).partition("#")[0].split())
-    return Step(
+    return Caller(
         function_digest(code.co_name), digest(cpython.compiled_form(code)), digest(text) if text else 0, position
     )
 
@@ -68,7 +68,7 @@ def are_different_calls(first: Place, second: Place) -> bool:
     A function may call something directly in one branch and through a checkpoint in another, which proves nothing.
     """
 
-    def positions(place: Place, through: Step) -> set[int]:
+    def positions(place: Place, through: Caller) -> set[int]:
         return {step.position for step in place if (step.code, step.checkpoints) == (through.code, through.checkpoints)}
 
     return any((theirs := positions(second, step)) and theirs != positions(first, step) for step in first if step.code)
@@ -99,8 +99,8 @@ def comes_before(first: Place, second: Place) -> bool:
 
 def to_tensor(place: Place) -> Tensor:
     """Return the place as a tensor whose shape is always the same."""
-    return torch.tensor([*place, *[Step(0, 0, 0, 0)] * (DEPTH - len(place))], dtype=torch.int32)
+    return torch.tensor([*place, *[Caller(0, 0, 0, 0)] * (DEPTH - len(place))], dtype=torch.int32)
 
 
 def from_tensor(tensor: Tensor) -> Place:
-    return tuple(Step(*map(round, row)) for row in tensor.tolist() if row[0])
+    return tuple(Caller(*map(round, row)) for row in tensor.tolist() if row[0])

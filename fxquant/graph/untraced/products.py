@@ -22,7 +22,7 @@ from fxquant.errors import ConfigError
 from fxquant.graph import cpython
 from fxquant.graph.cpython import Function, is_checkpoint
 from fxquant.graph.ops import CASTS, ITEM_ASSIGNMENTS, function_op
-from fxquant.graph.untraced.places import DEPTH, Place, Step, digest, function_digest, step_of
+from fxquant.graph.untraced.places import DEPTH, Caller, Place, digest, function_digest, step_of
 from fxquant.graph.user_code import GRAPH_CODE, is_user_file
 from fxquant.kinds import PRODUCTS
 
@@ -223,7 +223,7 @@ def running_frames(past_methods: bool = False) -> Iterator[FrameType]:
 def running_call() -> Call:
     """Describe the call that is being made."""
     mode = _thread.mode
-    steps: list[Step] = []
+    steps: list[Caller] = []
     checkpoints: dict[int, list[FrameType]] = {}  # By the number of steps inside them.
     for frame in running_frames():
         if mode is None and (steps or is_checkpoint(frame)):
@@ -241,7 +241,7 @@ def running_call() -> Call:
     last = max((index for index, step in enumerate(steps) if step.function == method), default=len(steps))
     del steps[last + 1 :]  # What is further out than the method itself is its decorators.
     if mode.inner_calls is not None:
-        steps.insert(0, Step(function_digest("attention"), digest("attention"), 0, mode.inner_calls))
+        steps.insert(0, Caller(function_digest("attention"), digest("attention"), 0, mode.inner_calls))
     return Call(tuple(steps[:DEPTH]), mode.invocation, mode.inner_calls)
 
 

@@ -11,7 +11,7 @@ from fxquant.kinds import Kind
 class LayerKind(ABC):
     """Describes one layer. It never reads the weight, which a parametrization may have to compute."""
 
-    classes: ClassVar[tuple[type[nn.Module], ...]]
+    classes: ClassVar[tuple[type[nn.Module], ...]]  # Their forward takes one tensor, named ``input``.
     op_kind: ClassVar[Kind]  # The name by which backends and the op table know the operation.
     weight_axis: ClassVar[int] = 0  # The axis of the weight that holds the output channels.
     weight_shape: tuple[int, ...]
@@ -26,7 +26,10 @@ class LayerKind(ABC):
 
     @abstractmethod
     def run(self, x: Tensor, weight: Tensor, bias: Tensor | None, output_size: list[int] | None) -> Tensor:
-        """Return the result of the layer's operation with the given weight and bias."""
+        """Return the result of the layer's operation with the given weight and bias.
+
+        PTQ fits a weight only if it is passed as it is to ``F.linear`` or a convolution of ``torch.nn.functional``.
+        """
 
     @property
     def channel_axis(self) -> int:

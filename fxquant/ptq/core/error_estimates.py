@@ -16,7 +16,13 @@ from torch import Tensor, nn
 
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.graph.passes.equalization_groups import EqualizationGroup
-from fxquant.ptq.core.inspection import LayerCall, Product, Survey, intercepting_activations, intercepting_products
+from fxquant.ptq.core.inspection import (
+    LayerCall,
+    RunningProduct,
+    Survey,
+    intercepting_activations,
+    intercepting_products,
+)
 from fxquant.ptq.core.sample import Sample
 from fxquant.scheme import QuantizeScheme
 from fxquant.utils.metrics import error_weights
@@ -166,7 +172,7 @@ def measure_ranges(
     grouped = {quantizer for group in groups for quantizer in group.quantizers}
     axes = {q: _trailing_axes(q, readers[q], q in grouped, survey) for q in survey.activation_shapes}
 
-    def note_reader(product: Product) -> Tensor:
+    def note_reader(product: RunningProduct) -> Tensor:
         readers[product.call.source][product.call.name] = product.call
         return product.run()
 
@@ -178,7 +184,7 @@ def measure_ranges(
 
     with evaluating(model), intercepting_products(model, note_reader), intercepting_activations(model, note_range):
         for batch in with_progress(sample.batches, "Finding channel ranges", progress):
-            batch.replay(model)
+            batch.run(model)
     return found
 
 
@@ -195,8 +201,8 @@ def fill_histograms(model: nn.Module, sample: Sample, influences: Influences, pr
     with evaluating(model), torch.inference_mode(False), intercepting_activations(model, track):
         projection = Projection()
         for batch in with_progress(batches, "Weighing activations", progress):
-            with torch.enable_grad(), intercepting_products(model, Product.run):
-                projection.backward(batch.replay(model), 1 / len(batches))
+            with torch.enable_grad(), intercepting_products(model, RunningProduct.run):
+                projection.backward(batch.run(model), 1 / len(batches))
     per_tensor = {quantizer: each for quantizer, each in influences.items() if quantizer.axis is None}
     return {q: each for q, each in per_tensor.items() if each.histogram.isfinite().all() and each.histogram.any()}
 

@@ -27,7 +27,7 @@ from fxquant.nn.layer import Constant
 from fxquant.nn.pruning import MaskedWeight, masked_weight
 from fxquant.nn.ranges import quantizers
 from fxquant.nn.weights import Operands
-from fxquant.ptq.core.replay import RecordedBatch
+from fxquant.ptq.core.recorded_batch import RecordedBatch
 from fxquant.scheme import Grid
 from fxquant.utils.matmul import linear
 from fxquant.utils.modules import evaluating
@@ -209,7 +209,7 @@ def require_quantizing(model: nn.Module) -> nn.Module:
 
 
 @dataclass(frozen=True)
-class Product:
+class RunningProduct:
     """A convolution or matrix product that is about to run, on the float operands of ``call``."""
 
     call: LayerCall
@@ -242,7 +242,7 @@ class Product:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
 
-ProductHandler = Callable[[Product], Tensor]
+ProductHandler = Callable[[RunningProduct], Tensor]
 
 
 @contextmanager
@@ -283,7 +283,7 @@ class _ProductMode(TorchFunctionMode):
             ordered, named = op.positional(args, kwargs)
             if len(ordered) > op.operands[1] and (found := self.expected.pop(id(ordered[op.operands[1]]), None)):
                 takes_bias = op.kind in LAYERS and found[1].bias is not None
-                return self.handle(Product(found[0], op, function, ordered, named, takes_bias))
+                return self.handle(RunningProduct(found[0], op, function, ordered, named, takes_bias))
         return func(*args, **kwargs)
 
 
@@ -303,7 +303,7 @@ class Survey:
             intercepting_layers(model, self._note_call),
             self._products.handled_by(self._note_product),
         ):
-            batch.replay(model)
+            batch.run(model)
         self.memory_ratio = self._largest_bytes / max(1, batch.bytes)  # The largest tensor's size over the batch's.
 
     def _note_activation(self, quantizer: FakeQuantize, x: Tensor) -> Tensor:
@@ -314,7 +314,7 @@ class Survey:
         self.calls.append(call)
         return self._products.operands(call)
 
-    def _note_product(self, product: Product) -> Tensor:
+    def _note_product(self, product: RunningProduct) -> Tensor:
         x, result, convolves = product.input, product.run(), product.op.kind in (Kind.CONV, Kind.DECONV)
         (self._conv_shapes if convolves else self._matmul_shapes).update((x.shape, result.shape))
         self.input_channels[product.call.name] = x.shape[1 - product.call.weight.dim() if convolves else -1]

@@ -11,10 +11,11 @@ from torch import nn
 from fxquant.errors import CalibrationError
 from fxquant.ptq.calibration import Forward, as_batches, calibrate
 from fxquant.ptq.core.inspection import in_float
-from fxquant.ptq.core.replay import RandomState, RecordedBatch, StateTracker, has_independent_rows
+from fxquant.ptq.core.recorded_batch import RecordedBatch, StateTracker, has_independent_rows
 from fxquant.utils.autocast import needed_autocast
 from fxquant.utils.batches import arguments, to_device
 from fxquant.utils.modules import copy_model, evaluating, unwrap
+from fxquant.utils.random_state import RandomState
 from fxquant.utils.snapshots import size_of, snapshot
 
 MOST_BATCHES, _SAMPLE_BYTES = 256, 256 << 20
@@ -68,7 +69,7 @@ class Sample:
 
     def calibrate(self, model: nn.Module, progress: bool, sync: bool = False) -> None:
         """Set all ranges of ``model`` afresh from the sample."""
-        calibrate(model, self.batches, lambda each, batch: batch.replay(each), progress=progress, sync=sync)
+        calibrate(model, self.batches, lambda each, batch: batch.run(each), progress=progress, sync=sync)
 
 
 def count_within(batches: Iterable[RecordedBatch], budget: float) -> int:
@@ -111,9 +112,9 @@ class Recorder:
         """Run one batch and return the outputs. This serves as the ``forward`` of ``calibrate``."""
         recorded = self._copy(batch)
         if model is not self._model:  # A copy, on which calibration looks for the calls that only training makes.
-            return recorded.run(model)
+            return recorded.run_in_present_state(model)
         state, generators = self._tracker.current(), RandomState.of(model)
-        outputs = recorded.run(model)
+        outputs = recorded.run_in_present_state(model)
         drew = not generators.equals(RandomState.of(model))
         self._calls, self._is_random = self._calls + 1, self._is_random or drew
         if self._calls <= _TRIAL_CALLS:

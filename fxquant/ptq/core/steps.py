@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from fxquant.custom_quantizer.preparation import preparation_of
 from fxquant.ptq.calibration import Forward
 from fxquant.ptq.core.inspection import in_float, require_quantizing
-from fxquant.ptq.core.replay import RecordedBatch, is_same_result
+from fxquant.ptq.core.recorded_batch import RecordedBatch, is_same_result
 from fxquant.ptq.core.sample import Sample
 from fxquant.utils.logger import logger
 from fxquant.utils.metrics import OutputErrors
@@ -62,7 +62,7 @@ class Context:
 
 def _compared_outputs(model: nn.Module, batch: RecordedBatch) -> dict[str, Tensor]:
     """Return the outputs by name. A loss beside other outputs is left out: the error of one number is mostly chance."""
-    outputs = named_outputs(batch.replay(model))
+    outputs = named_outputs(batch.run(model))
     has_arrays = any(each.dim() and each.is_floating_point() for each in outputs.values())
     return {name: each for name, each in outputs.items() if each.dim() or not has_arrays}
 

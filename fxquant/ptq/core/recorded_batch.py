@@ -1,10 +1,9 @@
-"""A batch that can be replayed alone, in any order and on any copy of the model, and leaves no trace.
+"""A batch that can be run again alone, in any order and on any copy of the model, and leaves no trace.
 
 It is saved with all else that the result depends on: buffers and attributes that calls write, and random generators.
 """
 
 import functools
-import random
 import threading
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +11,6 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -23,7 +21,8 @@ from fxquant.ptq.calibration import Forward
 from fxquant.utils.autocast import Autocast, autocasting
 from fxquant.utils.batches import run_arguments
 from fxquant.utils.metrics import OutputErrors
-from fxquant.utils.modules import device_of, plain_attributes
+from fxquant.utils.modules import plain_attributes
+from fxquant.utils.random_state import RandomState
 from fxquant.utils.snapshots import is_same, size_of, snapshot
 from fxquant.utils.trees import float_tensors, map_tensors, tensors_in
 
@@ -67,31 +66,6 @@ class StateTracker:
                     original.detach().copy_(value)
                 value = original
             _exchange(self.model, slot, value)
-
-
-@dataclass(frozen=True)
-class RandomState:
-    """The state of the global generators of torch, Python and NumPy."""
-
-    tensors: tuple[Tensor, ...]
-    python: tuple[object, ...]
-    numpy: Any
-
-    @classmethod
-    def of(cls, model: nn.Module) -> "RandomState":
-        device = device_of(model)
-        on_gpu = [torch.cuda.get_rng_state(device)] if device and device.type == "cuda" else []
-        return cls((torch.get_rng_state(), *on_gpu), random.getstate(), np.random.get_state())
-
-    def equals(self, other: "RandomState") -> bool:
-        return self.python == other.python and is_same((self.tensors, self.numpy), (other.tensors, other.numpy))
-
-    def apply(self, model: nn.Module) -> None:
-        torch.set_rng_state(self.tensors[0])
-        for state in self.tensors[1:]:
-            torch.cuda.set_rng_state(state, device_of(model) or "cuda")
-        random.setstate(self.python)
-        np.random.set_state(self.numpy)
 
 
 @contextmanager
@@ -156,16 +130,16 @@ class RecordedBatch:
     rows: int = 0
     autocast: Autocast = ()
 
-    def replay(self, model: nn.Module) -> object:
+    def run(self, model: nn.Module) -> object:
         """Return the outputs of ``model`` in the recorded state. Neither the model nor this batch is changed."""
         with self.installed(model):
-            return self.run(model)
+            return self.run_in_present_state(model)
 
     def installed(self, model: nn.Module) -> AbstractContextManager[None]:
         """Return a context in which ``model`` is in the recorded state."""
         return installed(model, self.state, self.generators)
 
-    def run(self, model: nn.Module) -> object:
+    def run_in_present_state(self, model: nn.Module) -> object:
         """Return the outputs on a copy of the data. If ``forward`` gives a loss at most, return the model's own."""
         outputs: list[object] = []
         thread = threading.get_ident()
@@ -219,13 +193,13 @@ def has_independent_rows(model: nn.Module, batch: RecordedBatch, count: int) -> 
     length = batch.length
     if length < 2 or _may_index_rows(batch, length):
         return False
-    whole, count = snapshot(batch.replay(model)), min(count, (length + 1) // 2)
+    whole, count = snapshot(batch.run(model)), min(count, (length + 1) // 2)
     if not float_tensors(whole) or any(each.shape[:1] != (length,) for _, each in tensors_in(whole, "")):
         return False
     pairs = []
     for start in (0, (length - 1) // count * count):
         try:
-            pairs.append((_rows(whole, start, count), snapshot(batch.part(start, count).replay(model))))
+            pairs.append((_rows(whole, start, count), snapshot(batch.part(start, count).run(model))))
         except Exception:  # Such as a matrix that is as wide as the batch is long.
             return False
     return is_same_result(pairs)

@@ -70,7 +70,7 @@ def _run_pass(extra_pass: Callable[[fx.GraphModule], object], region: Region) ->
     region.graph = module.graph
     simplify(region)
     if str(region.graph) != before:
-        region.fixed = "an extra pass has changed the graph"
+        region.why_not_retraceable = "an extra pass has changed the graph"
     region.reads.called.update(region.called_modules())
 
 
