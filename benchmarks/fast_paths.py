@@ -33,7 +33,7 @@ SHAPES = {
     "efficientnet_b0": (8, 3, 128, 128),
     "deit_tiny_patch16_224": (4, 3, 224, 224),
 }
-PTQ_MODELS = ("resnet18", "deit_tiny_patch16_224")
+PTQ_MODELS = ("resnet18", "mobilenet_v2", "deit_tiny_patch16_224")
 JOBS = ("step", "evaluation", "ptq")
 NOTHING = "nothing"
 
@@ -58,7 +58,7 @@ def jobs_of(name, wanted):
             yield "step", Job(prepared.train(), x, labels).step, lambda: saved_bytes(prepared, x)
     if "ptq" in wanted and name in PTQ_MODELS:
         small = {"depth": 2, "img_size": 96} if "deit" in name else {}
-        model, x = build(name, (8, 3, 96, 96), **small)
+        model, x = build(name, (32 if "mobile" in name else 8, 3, 96, 96), **small)
         prepared, batches = fxquant.prepare_by_platform(model, "tensorrt"), [x.roll(n, -1) for n in range(4)]
         yield "calibration", lambda: fxquant.calibrate(prepared, batches, progress=False), None
         if "deit" in name:  # Only fitting uses oneDNN's matrix product directly.

@@ -28,5 +28,6 @@ for _name in (
     "recomputed_attention",
     "bincount",
     "early_exits",
+    "memory_order",
 ):
     importlib.import_module(f"fxquant.accel.paths.{_name}")

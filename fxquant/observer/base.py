@@ -38,6 +38,12 @@ class KeepsPrecision(Replicable):
                 setattr(self, name, None if saved is None else torch.empty_like(saved, device=own.device))
 
 
+@lowerable
+def all_values(x: Tensor) -> Tensor:
+    """Return the elements of ``x`` as a vector, in no particular order."""
+    return x.reshape(-1)
+
+
 def check_option(name: str, value: object, low: float, high: float) -> None:
     """Reject a numeric option outside ``low..high``."""
     if not isinstance(value, int | float) or not low <= value <= high:
@@ -74,7 +80,7 @@ class Observer(KeepsPrecision):
         if x.numel():
             values, before = x.detach().float(), self._snapshot()
             if self.axis is None:
-                self.update(values.reshape(1, -1))
+                self.update(all_values(values)[None])
             else:
                 self.update(values.movedim(self.axis, 0).reshape(values.shape[self.axis], -1))
             self.count.add_(1)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxquant.observer.base import Observer
+from fxquant.observer.base import Observer, all_values
 from fxquant.utils.lowering import lowerable
 from fxquant.utils.replicas import original_of
 
@@ -56,7 +56,7 @@ class RangeObserver(Observer):
         # In eval mode only a backward pass tells training with fixed BN from evaluation.
         if not (self.training or self.observing or (x.requires_grad and not torch.compiler.is_compiling())):
             return x
-        values = (x.detach() if self.smoothing_scale is None else x.detach() * self.smoothing_scale).reshape(-1)
+        values = all_values(x.detach() if self.smoothing_scale is None else x.detach() * self.smoothing_scale)
         if self.training and not self.is_replica:
             with torch.no_grad():
                 follow_values(values.detach(), self.min_val, self.max_val, self.count)

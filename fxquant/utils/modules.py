@@ -69,8 +69,13 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 def device_of(model: nn.Module) -> torch.device | None:
     """Return the device of a model's first parameter or buffer, if it has one."""
-    tensor = next(model.parameters(), next(model.buffers(), None))
-    return None if tensor is None else tensor.device
+
+    def tensors(module: nn.Module, registry: str) -> Iterator[Tensor]:  # A traced model lists all its modules at once.
+        yield from (each for each in getattr(module, registry).values() if each is not None)
+        for child in module.children():
+            yield from tensors(child, registry)
+
+    return next((each.device for kind in ("_parameters", "_buffers") for each in tensors(model, kind)), None)
 
 
 @contextmanager

@@ -80,6 +80,7 @@ CASES = {
     "integer_evaluation": Case(convolutions, evaluate, "onednn::qconv_pointwise", available=HAS_INT8),
     "integer_product": Case(wide, train, "onednn::qconv_pointwise", available=HAS_INT8),
     "max_pool": Case(convolutions, train, "_MaxPool"),
+    "memory_order": Case(convolutions, calibrate, "aten::permute"),
     "onednn_linear": Case(transformer, train, "mkldnn::_linear_pointwise", available=has_onednn()),
     "operand_cache": Case(convolutions, evaluate, "aten::equal"),
     "padded_gradient": Case(small_maps, train, "aten::constant_pad_nd"),

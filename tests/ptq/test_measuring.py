@@ -10,7 +10,7 @@ from torch import nn
 
 import fxquant
 from fxquant.api import quantize as pipeline
-from fxquant.api.ptq_job import Job
+from fxquant.api.ptq_job import PtqJob
 from fxquant.ptq.core.steps import Candidate, improves
 from fxquant.utils.metrics import OutputErrors
 from tests.helpers import Residual, calibrated, lively, snr, train
@@ -132,7 +132,7 @@ def test_no_output_pays_for_another():
 
 def test_the_held_out_examples_are_not_fitted_to():
     x = torch.randn(50, 8)
-    context = Job(nn.Linear(8, 4), fxquant.get_backend("tensorrt"), {}, [], [x], None, False, False).context
+    context = PtqJob(nn.Linear(8, 4), fxquant.get_backend("tensorrt"), {}, [], [x], None, False, False).context
     held, fitted = (
         {tuple(row.tolist()) for batch in batches for row in batch.data[0][0]}
         for batches in ([batch for batch, _ in context.exact], context.fitting.batches)
