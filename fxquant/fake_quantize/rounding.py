@@ -65,7 +65,8 @@ def gradients(x: Tensor, scale: Tensor, zero_point: Tensor, low: int, high: int,
     nearest = steps.round()
     codes = nearest.clamp(low - zero_point, high - zero_point)
     inside = nearest.eq_(codes)
-    grad_scale = codes.sub_(steps.mul_(inside).nan_to_num_(0)).mul_(grad).sum_to_size(scale.shape)
+    # The clamp keeps infinity * 0 from giving NaN. ``nan_to_num`` would compile to a loop over single elements.
+    grad_scale = codes.sub_(steps.clamp_(-1e30, 1e30).mul_(inside)).mul_(grad).sum_to_size(scale.shape)
     return inside.mul_(grad).to(x.dtype), grad_scale
 
 
