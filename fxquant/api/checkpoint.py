@@ -39,7 +39,7 @@ from torch import Tensor, fx, nn
 from fxquant.api.saved_attributes import attributes_of, first_few, warn_of_differences
 from fxquant.config import QuantizerSettings
 from fxquant.custom_quantizer.backends import get_backend
-from fxquant.custom_quantizer.migration.format1 import trace_as_saved
+from fxquant.custom_quantizer.migration.format1 import restore_norm_modes, trace_as_saved
 from fxquant.custom_quantizer.migration.renamed_quantizers import Role, follow_roles, roles_of
 from fxquant.custom_quantizer.preparation import added_layers, preparation_of
 from fxquant.errors import CheckpointError, ConfigError
@@ -167,6 +167,8 @@ def load(
     training = set(metadata["training"])
     for name, module in model.named_modules():
         module.training = name in training
+    if metadata["format"] == 1:
+        restore_norm_modes(model, training)
     dataclasses.replace(preparation_of(model), accuracy=metadata.get("accuracy")).attach_to(model)
     warn_of_differences(model, metadata.get("attributes", {}))
     return model

@@ -32,6 +32,7 @@ from fxquant.graph.user_code import is_user_file
 Function = Callable[..., object]
 VERSIONS = f"Python {sys.version.split()[0]} and torch {torch.__version__}"
 STORES = "it stores a value outside the call"
+TESTS_ARGUMENT = "it tests whether an argument is None, or of some type"
 TESTS_PART = "it tests whether an item or an attribute is present, or which object it is"
 _isinstance, _hasattr, _TENSOR = isinstance, hasattr, torch.empty(0)
 
@@ -246,6 +247,7 @@ class Monitor:
     on_call: Callable[[FrameType], None]  # Is told of the start of every Python function.
     on_read: Callable[[object, tuple[str, ...] | None], None]  # Is told of each value read, with its path if global.
     checks_parts: bool = True  # Whether to refuse tests of items and attributes too.
+    checks_instructions: bool = True  # Whether to refuse any test or store.
     cancelled: bool = False  # Another thread sets this to interrupt the monitored one.
     # A trace function cannot see the stack, so the newest proxy stands for the result of the last expression.
     _newest: fx.Proxy | None = None
@@ -299,9 +301,9 @@ class Monitor:
         if event == "opcode":
             for is_global, names in events.reads.get(frame.f_lasti, ()):
                 self._read(frame, is_global, names)
-            if frame.f_lasti in events.stores:
+            if self.checks_instructions and frame.f_lasti in events.stores:
                 raise Untraceable(STORES)
-            if test := events.tests.get(frame.f_lasti):
+            if self.checks_instructions and (test := events.tests.get(frame.f_lasti)):
                 self._test(frame, test)
         return self._step
 
@@ -319,7 +321,7 @@ class Monitor:
     def _test(self, frame: FrameType, test: _Test) -> None:
         direct = [frame.f_locals.get(name) for name in test.variables] or [self._newest if self._age <= 3 else None]
         if any(test.of_type or not self.is_tensor(each) for each in direct if _is_proxy(each)):
-            raise Untraceable("it tests whether an argument is None, or of some type")
+            raise Untraceable(TESTS_ARGUMENT)
         parts = [_held_value(frame, operand) for operand in test.operands]
         if any(len(each) > 1 for each in test.operands) and self._age <= sum(map(len, test.operands[1:])) + 1:
             parts.append(self._newest)

@@ -58,3 +58,15 @@ class Everything(nn.Module):
         x = self.project(x) + self.project(x * 20) / 20
         x = self.attention(x, x, x)[0]
         return checkpoint(self.recomputed, self.mixer.mix(x), use_reentrant=False)
+
+
+class Shifted(nn.Module):
+    """On Python 3.14, the release of format 1 traced past this test for None."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.bn, self.head = nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4), nn.Conv1d(4, 2, 1)
+
+    def forward(self, x, shift):
+        x = F.relu(self.bn(self.conv(x)))
+        return self.head(x if shift is None else x + shift)

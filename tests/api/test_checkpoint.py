@@ -40,6 +40,15 @@ def test_format_1_still_opens():
     torch.testing.assert_close(model(expected["x"]), expected["y"])
 
 
+def test_a_graph_that_was_traced_past_a_test_loads_with_its_bn_in_eval_mode(tmp_path, caplog):
+    expected = safetensors.torch.load_file(FIXTURES / "format1_traced_outputs.safetensors")
+    for path in (FIXTURES / "format1_traced.safetensors", tmp_path / "again"):
+        model = fxquant.load(format1_models.Shifted(), path)
+        torch.testing.assert_close(model(expected["x"], expected["shift"]), expected["y"])
+        assert not model.bn.training and "kept the first answer" in caplog.text
+        fxquant.save(model, tmp_path / "again")
+
+
 def old_model(how, build=format1_models.Everything):
     """Return the model that the release of format 1 saved. The file's tensors are also a state dict of that release."""
     path = FIXTURES / "format1_untraced.safetensors"

@@ -4,8 +4,9 @@ A call in untraced code had a name like "forward3_helper0", which lists the func
 number of the call in its bytecode. That becomes a place whose code is unknown, as after an edit to the source.
 
 A forward that asks for one of torch's modes, or draws from a private generator, was traced, and kept the answer. Its
-ranges belong to that graph, with its folded BNs and rounded sums, so the model is traced in the same way again. A
-buffer on the model carries that fact into the states that it saves.
+ranges belong to that graph, with its folded BNs and rounded sums, so the model is traced in the same way again. On
+Python 3.13 and later, so was a forward that tests an argument for None. A buffer on the model carries the rules of
+that trace into the states that it saves.
 """
 
 import re
@@ -19,14 +20,22 @@ from torch import Tensor, nn
 from fxquant.custom_quantizer.plan import Plan, Untraced
 from fxquant.graph.cpython import call_number
 from fxquant.graph.sync.mixins import rename_norm_keys
-from fxquant.graph.tracing.soundness import format1_may_have_traced, tracing_as_in_format1
+from fxquant.graph.tracing.soundness import TracingRules, format1_may_have_traced, tracing_as_in_format1
 from fxquant.graph.untraced.places import DEPTH, Caller, Place, digest, function_digest, to_tensor
 from fxquant.graph.untraced.products import Call, is_checkpoint, running_frames
 from fxquant.graph.user_code import is_user_file
+from fxquant.nn import QuantizedLayer
 from fxquant.utils.logger import logger
-from fxquant.utils.modules import copy_model, device_of
+from fxquant.utils.modules import copy_model, device_of, join
 
 _MARK, _HOOK = "traced_as_in_format1", "_format1_tracing"
+
+
+def restore_norm_modes(model: nn.Module, training: set[str]) -> None:
+    """Set the mode of each folded BN. Format 1 lists it under its layer, and a stand-in under the BN's own path."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, QuantizedLayer) and layer.bn is not None:
+            layer.bn.training = join(name, "bn") in training
 
 
 def rename_sites(state: dict[str, Tensor], prefix: str) -> None:
@@ -92,27 +101,31 @@ class _Hook:
 
     def __call__(self, model: nn.Module, state: dict[str, Tensor], prefix: str, *details: object) -> None:
         keys = [key.removeprefix(prefix) for key in state if key.startswith(prefix)]
-        if _MARK not in model._buffers and (_MARK in keys or self._fits_when_traced(model, keys)):
+        if _MARK not in model._buffers and (rules := int(state.get(prefix + _MARK, 0)) or self._old_rules(model, keys)):
             logger.warning(
                 "This state was saved from a graph that kept the first answer to something that can change: %s. The "
                 "model now runs that graph, and gives the outputs that it gave then. Make an optimizer after loading. "
                 "To have the answer change, quantize the float model again.",
                 "; ".join(f"{repr(x.name) if x.name else 'the model'}, as {x.reason}" for x in self.forwards),
             )
-            self._trace(model)
-            model.register_buffer(_MARK, torch.ones(1, dtype=torch.uint8, device=device_of(model)))
+            self._trace(model, rules)
+            model.register_buffer(_MARK, torch.full([1], rules, dtype=torch.uint8, device=device_of(model)))
             rename_norm_keys(model, state, prefix)
         if _MARK in model._buffers:
             state.setdefault(prefix + _MARK, model.get_buffer(_MARK))
 
-    def _fits_when_traced(self, model: nn.Module, keys: list[str]) -> bool:
-        if not (lacking := _lacking_modules(model, keys)):
-            return False
-        self._trace(trial := copy_model(model))
-        return _lacking_modules(trial, keys) < lacking
+    def _old_rules(self, model: nn.Module, keys: list[str]) -> int:
+        """Return the first rules of tracing under which the model lacks fewest of the modules that ``keys`` name."""
+        best, lacking = TracingRules.PRESENT, _lacking_modules(model, keys)
+        for rules in (TracingRules.FORMAT_1, TracingRules.FORMAT_1_WITHOUT_TESTS):
+            if lacking:
+                self._trace(trial := copy_model(model), rules)
+                if (fewer := _lacking_modules(trial, keys)) < lacking:
+                    best, lacking = rules, fewer
+        return best
 
-    def _trace(self, model: nn.Module) -> None:
-        with tracing_as_in_format1():
+    def _trace(self, model: nn.Module, rules: int) -> None:
+        with tracing_as_in_format1(TracingRules(rules)):
             self.prepare_again(model)
 
 

@@ -4,6 +4,7 @@ A graph would keep one side of ``if mask is None``, drop a side effect, and repe
 gradient mode that it met while it was traced. A forward that does any of these stays Python.
 """
 
+import enum
 import inspect
 import os
 import random
@@ -49,7 +50,17 @@ _REFUSED_OBJECTS = {id(each): _DRAWS for each in (random, numpy.random, secrets)
 }
 _GENERATORS = (random.Random, numpy.random.Generator, numpy.random.RandomState, torch.Generator)
 _GLOBAL_GENERATORS = {id(getattr(each, "__self__", each)) for each in (random.random, numpy.random.rand)}
-_as_in_format1 = ContextVar("as_in_format1", default=False)
+
+
+class TracingRules(enum.IntEnum):
+    """What a trace refuses. Saved states hold these numbers."""
+
+    PRESENT = 0
+    FORMAT_1 = 1
+    FORMAT_1_WITHOUT_TESTS = 2  # On Python 3.13 and later, that release saw no test of an argument, and no store.
+
+
+_as_in_format1 = ContextVar("as_in_format1", default=TracingRules.PRESENT)
 
 
 @dataclass(frozen=True)
@@ -71,9 +82,9 @@ class Obstacle:
 
 
 @contextmanager
-def tracing_as_in_format1() -> Iterator[None]:
+def tracing_as_in_format1(rules: TracingRules = TracingRules.FORMAT_1) -> Iterator[None]:
     """Refuse only what was refused when checkpoints had format 1, so that their ranges find their graphs."""
-    token = _as_in_format1.set(True)
+    token = _as_in_format1.set(rules)
     try:
         yield
     finally:
@@ -82,7 +93,7 @@ def tracing_as_in_format1() -> Iterator[None]:
 
 def format1_may_have_traced(reason: str) -> bool:
     """Return whether ``tracing_as_in_format1`` may trace a forward that stays Python for this reason."""
-    return reason == TESTS_PART or reason in _REFUSED_OBJECTS.values()
+    return reason in (TESTS_PART, cpython.TESTS_ARGUMENT, cpython.STORES, *_REFUSED_OBJECTS.values())
 
 
 def refuse_changing_state(value: object) -> None:
@@ -136,7 +147,8 @@ def monitor(is_tensor: Callable[[fx.Proxy], bool], reads: Reads) -> cpython.Moni
         if global_path and type(value) in LITERALS:
             reads.settings[global_path] = None
 
-    return cpython.Monitor(is_tensor, on_call, on_read, checks_parts=not _as_in_format1.get())
+    rules = _as_in_format1.get()
+    return cpython.Monitor(is_tensor, on_call, on_read, not rules, rules != TracingRules.FORMAT_1_WITHOUT_TESTS)
 
 
 class ContainerSnapshot:
