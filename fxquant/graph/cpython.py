@@ -17,7 +17,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeGuard
 
@@ -231,6 +231,12 @@ def _held_value(frame: FrameType, operand: list[_Instruction]) -> object:
     return value
 
 
+def _may_pick(operand: list[_Instruction]) -> bool:
+    """Return whether an operand may be any value that it mentions, like ``options.pop("mask")`` or ``(x, mask)[1]``."""
+    calls = any(each.action in _CALLS for each in operand) and not any(each.value == "get" for each in operand[:2])
+    return calls or any(each.action.startswith("BUILD_") for each in operand)
+
+
 def _item(container: object, key: object) -> object:
     if isinstance(container, dict) and isinstance(key, int | str):
         return dict.get(container, key)
@@ -252,6 +258,7 @@ class Monitor:
     # A trace function cannot see the stack, so the newest proxy stands for the result of the last expression.
     _newest: fx.Proxy | None = None
     _age: int = 0  # The number of instructions since that proxy was made.
+    _loaded: dict[str, list[object]] = field(default_factory=dict)  # What each variable held when it was last read.
 
     @contextmanager
     def active(self, read_attribute: Callable[[nn.Module, str], object]) -> Iterator[None]:
@@ -305,10 +312,15 @@ class Monitor:
                 raise Untraceable(STORES)
             if self.checks_instructions and (test := events.tests.get(frame.f_lasti)):
                 self._test(frame, test)
+        elif event == "return" and self.checks_parts and _is_proxy(argument):
+            self.note_proxy(argument)
         return self._step
 
     def _read(self, frame: FrameType, is_global: bool, names: tuple[str, ...]) -> None:
         value = (frame.f_globals if is_global else frame.f_locals).get(names[0], NotImplemented)
+        if not is_global and _events(frame.f_code).tests:
+            items = dict.values(value) if isinstance(value, dict) else value
+            self._loaded[names[0]] = list(items) if isinstance(value, dict | list | tuple) else [value]
         for name in names[1:]:
             self.on_read(value, None)
             if _isinstance(value, fx.Proxy | Tensor | nn.Module):
@@ -323,6 +335,8 @@ class Monitor:
         if any(test.of_type or not self.is_tensor(each) for each in direct if _is_proxy(each)):
             raise Untraceable(TESTS_ARGUMENT)
         parts = [_held_value(frame, operand) for operand in test.operands]
+        for operand in filter(_may_pick, test.operands):
+            parts += [x for each in operand if each.action == _LOCAL for x in self._loaded.get(each.value, ())]
         if any(len(each) > 1 for each in test.operands) and self._age <= sum(map(len, test.operands[1:])) + 1:
             parts.append(self._newest)
         if self.checks_parts and any(not self.is_tensor(each) for each in parts if _is_proxy(each)):

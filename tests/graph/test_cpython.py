@@ -47,6 +47,10 @@ HIDDEN_BRANCHES = {
     "list item": ("both = [y, extra]\nreturn y if both[-1] is None else y * 2", MASKS),
     "indexed item": ("both, i = (y, extra), 1\nreturn y if both[i] is None else y * 2", MASKS),
     "attribute": ("batch = SimpleNamespace(mask=extra)\nreturn y if batch.mask is None else y * 2", MASKS),
+    "picked": ("def second(a, b):\n    return b\nreturn y if second(y, extra) is None else y * 2", MASKS),
+    "popped": ("options = {'mask': extra}\nreturn y if options.pop('mask') is None else y * 2", MASKS),
+    "item of a display": ("return y if (y, extra)[-1] is None else y * 2", MASKS),
+    "next": ("return y if next(iter([extra])) is None else y * 2", MASKS),
     "dtype": ("return y * 2 if extra.dtype is self.dtype else y", [torch.ones(1), torch.tensor(1)]),
     "default": ("return y * getattr(extra, 'scale', 3)", [SimpleNamespace(scale=2), None]),
 }
