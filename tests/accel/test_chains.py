@@ -76,6 +76,22 @@ def test_second_derivatives_pass_through_a_residual_stream(join):
     assert_same_gradients([sum(each.square().sum() for each in slope) for slope in slopes], models, 50)
 
 
+class SharedBranch(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.shared, self.head = cbr(3, 3), cbr(3, 8, nn.Identity), nn.Conv2d(8, 4, 1)
+
+    def forward(self, x):
+        return self.head(self.shared(self.stem(x)) + self.shared(x))
+
+
+def test_a_shared_bn_updates_its_statistics_in_the_order_of_its_calls():
+    fused, x = calibrated(lively(SharedBranch())).train(), images()
+    models = fused, hooked(fused)
+    assert ["NormAndRound" in backward_nodes(each(x)) for each in models] == [True, False]
+    torch.testing.assert_close(*(each.shared[1].state_dict() for each in models), rtol=1e-4, atol=1e-4)
+
+
 def test_a_residual_stream_keeps_less_than_in_float():
     model = Stream("in place")
     model.blocks = nn.ModuleList(cbr(8, 8, nn.Identity) for _ in range(3))

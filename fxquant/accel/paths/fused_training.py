@@ -44,14 +44,19 @@ def applies(layer: QuantizedLayer, x: object, *others: object) -> bool:
 @lowers(chains.start_chain, when=applies)
 def _start(layer: QuantizedLayer, x: Tensor, source: FakeQuantize | None, steps: Tail, feeds_chains: bool) -> Finish:
     y = layer.before_training_bn(LayerInputs(x, layer.weight, layer.bias, source))
-    return functools.partial(_finish, layer, y, steps)
+    norm = layer.bn
+    if not (isinstance(norm, nn.BatchNorm2d) and chains.fits_kernel(y)):
+        return functools.partial(run_tail, layer.activate_(layer.after_operation(y)), steps)
+    assert norm.momentum is not None and norm.num_batches_tracked is not None
+    with torch.no_grad():  # Not when the chain finishes, since the BN may be called again before that.
+        statistics = torch.batch_norm_update_stats(y, norm.running_mean, norm.running_var, norm.momentum)
+        norm.num_batches_tracked.add_(1)
 
+    def finish(other: object) -> Tensor:
+        fused, rest = chains.split_steps(chains.with_own_activation(layer, steps), y, other)
+        return run_tail(_norm_and_round(y, norm, *statistics, fused, layer.output_factor), rest, other)
 
-def _finish(layer: QuantizedLayer, y: Tensor, steps: Tail, other: object) -> Tensor:
-    if not (isinstance(layer.bn, nn.BatchNorm2d) and chains.fits_kernel(y)):
-        return run_tail(layer.activate_(layer.after_operation(y)), steps, other)
-    fused, rest = chains.split_steps(chains.with_own_activation(layer, steps), y, other)
-    return run_tail(_norm_and_round(y, layer.bn, fused, layer.output_factor), rest, other)
+    return finish
 
 
 class _Settings(NamedTuple):
@@ -65,13 +70,12 @@ class _Settings(NamedTuple):
     learned: Tensor | None
 
 
-def _norm_and_round(x: Tensor, norm: nn.BatchNorm2d, fused: Fused, factor: Tensor | None) -> Tensor:
+def _norm_and_round(
+    x: Tensor, norm: nn.BatchNorm2d, mean: Tensor, variance: Tensor, fused: Fused, factor: Tensor | None
+) -> Tensor:
     observer, summand, name, quantizer = fused
     gamma, beta = (norm.weight, norm.bias) if factor is None else (norm.weight * factor, norm.bias * factor)
-    assert norm.momentum is not None and norm.num_batches_tracked is not None
     with torch.no_grad():
-        mean, variance = torch.batch_norm_update_stats(x, norm.running_mean, norm.running_var, norm.momentum)
-        norm.num_batches_tracked.add_(1)
         inverse_std = variance.add_(norm.eps).rsqrt_()
         a = gamma * inverse_std
         vectors = [a, torch.addcmul(beta, mean, a, value=-1)]  # a and b, and then the grid's scale and zero point.
