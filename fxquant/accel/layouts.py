@@ -16,7 +16,9 @@ def is_channels_last(x: Tensor) -> bool:
 
 def has_channels_innermost(x: Tensor) -> bool:
     """Return whether a convolution with ``x`` as an operand gives a channels-last result."""
-    return x.dim() == 4 and x.stride(1) < x.stride(3)
+    if x.dim() != 4 or x.stride(1) == 0 or x.stride(1) == x.stride(2) * x.shape[2]:
+        return False
+    return all(x.stride(inner) * x.shape[inner] <= x.stride(outer) for inner, outer in ((1, 3), (3, 2), (2, 0)))
 
 
 def dense_view(tensor: Tensor, like: Tensor, columns: int) -> Tensor:

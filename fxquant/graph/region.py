@@ -8,9 +8,10 @@ from torch import Tensor, fx, nn
 
 from fxquant.graph.ops import CASTS, Op, function_op, is_random, module_op, name_of, unpack, writes_in_place
 from fxquant.kinds import ALIASING, ARITHMETIC, Kind
-from fxquant.utils.modules import MODULE_STATE, has_hooks, join
+from fxquant.utils.modules import MODULE_STATE, has_hooks, join, user_class
 
 LITERALS = (type(None), bool, int, float, str)
+_KNOWN = ("torch.", "fxquant.fake_quantize", "fxquant.observer")  # No module of these hides a write to its input.
 
 
 @dataclass
@@ -98,6 +99,14 @@ class Region:
     def readers(self, node: fx.Node) -> list[fx.Node]:
         """Return the users that read a node's values, and not just its shape or type."""
         return [user for user in node.users if self.kind(user) is not Kind.METADATA]
+
+    def leads_to_untraced(self, node: fx.Node) -> bool:
+        """Return whether a node may be a view that is handed to untraced code or a hook, which may write into it."""
+        if self.kind(node) not in ALIASING:
+            return False
+        modules = (module for user in node.users if not self.kind(user) and (module := self.called(user)) is not None)
+        writes = any(has_hooks(each) or not user_class(each).__module__.startswith(_KNOWN) for each in modules)
+        return writes or any(map(self.leads_to_untraced, node.users))
 
     def owner(self, node: fx.Node) -> str:
         """Return the full name of the module that a node calls, or else of the one in whose forward it stands."""

@@ -1,5 +1,8 @@
 """Each pass leaves the result unchanged, fires where it should, and declines where it must."""
 
+import itertools
+from contextlib import nullcontext
+
 import pytest
 import timm.layers
 import torch
@@ -10,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fxquant
 from fxquant.graph.tracing.foreign_norms import canonicalize_norms
 from fxquant.nn import FrozenBatchNorm
+from tests.accel.comparing import reference_path
 from tests.graph import models
 from tests.graph.test_capture import Lambda
 from tests.helpers import Residual, UNet, assert_equals_float, calibrated, cbr, images, lively, snr
@@ -98,6 +102,41 @@ def test_channels_last_does_not_show(layout, training):
     with ConvolutionInputs() as inputs:
         y = prepared(x)
     assert y.stride() == model(x).stride() and inputs.last.is_contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 4, 5), (2, 1, 4, 5), (1, 3, 4, 1), (2, 3, 1, 1), (2, 1, 1, 1)])
+def test_the_output_has_the_float_layout_for_any_order_of_the_input(shape):
+    model = nn.Sequential(nn.Conv2d(shape[1], 4, 3, padding=2), nn.Conv2d(4, 4, 1))
+    prepared = calibrated(model, batch=torch.randn(shape))
+    permuted = [torch.empty_permuted(shape, order).normal_() for order in itertools.permutations(range(4))]
+    for x in (*permuted, torch.randn(shape)[:, :1].expand(shape)):
+        assert prepared(x).stride() == model(x).stride(), x.stride()
+
+
+class Negates(nn.Module):
+    def forward(self, x):
+        return x.neg_() if len(x) else x
+
+
+class WritesThroughView(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.early, self.late = (nn.Conv2d(channels, 8, 1) for channels in (3, 8, 8))
+        self.negates = Negates()
+
+    def forward(self, x):
+        y = self.stem(x)
+        before = self.early(y)
+        self.negates(y[:, :4].flatten(2))
+        return before, self.late(y)
+
+
+@pytest.mark.parametrize("accelerated", [True, False])
+@torch.no_grad()
+def test_untraced_code_may_write_into_a_view(accelerated):
+    model, x = WritesThroughView(), images()
+    with nullcontext() if accelerated else reference_path():
+        assert snr(model(x), calibrated(model, batch=x)(x)) > 30
 
 
 def test_a_narrow_strided_pointwise_convolution_stays_contiguous():

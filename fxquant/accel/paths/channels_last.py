@@ -61,7 +61,7 @@ def _use_channels_last(region: Region) -> None:
         sensitive = [user for user in region.readers(node) if user not in entries]
         if not sensitive:
             continue
-        if any(user.op == "call_module" and region.kind(user) is None for user in sensitive):
+        if any((x.op == "call_module" and not region.kind(x)) or region.leads_to_untraced(x) for x in sensitive):
             sensitive = list(node.users)  # Untraced code may write into what it is given.
         if entry not in flags:
             with graph.inserting_before(entry):

@@ -98,7 +98,11 @@ class ScaleSharing:
         node, readers = key[0], self.readers[key]
         names = tuple(reader.name for reader in sorted(readers, key=self.position.__getitem__))
         on_grid, volatile = key in self.on_grid, node in self.region.volatile
-        reaches_untraced = any(x.op == "call_module" and not self.graph.kind(x) for x in node.users if x not in readers)
+        reaches_untraced = any(
+            (x.op == "call_module" and not self.graph.kind(x)) or self.region.leads_to_untraced(x)
+            for x in node.users
+            if x not in readers
+        )
         may_change = volatile or (reaches_untraced and not on_grid)
         return [Tap(node.name, some, on_grid, volatile) for some in ([(x,) for x in names] if may_change else [names])]
 
