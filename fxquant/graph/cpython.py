@@ -14,6 +14,7 @@ import itertools
 import random
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -34,6 +35,7 @@ VERSIONS = f"Python {sys.version.split()[0]} and torch {torch.__version__}"
 STORES = "it stores a value outside the call"
 TESTS_ARGUMENT = "it tests whether an argument is None, or of some type"
 TESTS_PART = "it tests whether an item or an attribute is present, or which object it is"
+AS_TEXT = "it turns an input or a shape into text"
 _isinstance, _hasattr, _TENSOR = isinstance, hasattr, torch.empty(0)
 
 
@@ -169,21 +171,23 @@ class _Test(NamedTuple):
 class _Events(NamedTuple):
     """The instructions of a function that a monitor is told of, by their offsets."""
 
-    stores: set[int]
+    stores: dict[int, bool]  # Whether format 1 refused each too.
     tests: dict[int, _Test]
     reads: dict[int, list[tuple[bool, tuple[str, ...]]]]  # Whether a dotted name is global, and its parts.
 
 
 @functools.lru_cache(maxsize=4096)
 def _events(code: CodeType) -> _Events:
-    listed, events = _instructions(code), _Events(set(), {}, {})
+    listed, events = _instructions(code), _Events({}, {}, {})
 
     def variables(start: int, end: int) -> tuple[str, ...]:
         return tuple(each.value for each in listed[start:end] if each.action in (_LOCAL, _STORED))
 
     for index, (offset, action, value, _, _) in enumerate(listed):
         if action == "STORE_GLOBAL" or (action == "STORE_ATTR" and "_init" not in code.co_name):
-            events.stores.add(offset)
+            events.stores[offset] = True
+        elif action in ("DELETE_GLOBAL", "DELETE_ATTR") or (action == _STORED and value in code.co_freevars):
+            events.stores[offset] = False
         elif action.endswith(("IF_NONE", "IF_NOT_NONE")):
             events.tests[offset] = _Test(variables(index - 1, index), operands=(_operand(listed, index),))
         elif action == "IS_OP":
@@ -191,7 +195,10 @@ def _events(code: CodeType) -> _Events:
             operands = _operand(listed, index - len(right)), right
             events.tests[offset] = _Test(variables(index - 2, index), operands=operands)
         elif action == _GLOBAL and value in ("type", "callable"):
-            events.tests[offset] = _Test(variables(index + 1, index + 2), of_type=True)
+            argument = list(itertools.takewhile(lambda each: each.action not in _CALLS, listed[index + 1 :]))
+            events.tests[offset] = _Test(variables(index + 1, index + 2), of_type=True, operands=(argument,))
+        elif action == _ATTRIBUTE and value == "__class__":
+            events.tests[offset] = _Test((value,), operands=(_operand(listed, index),))  # Only its operand is tested.
         elif action.startswith("MATCH_"):
             events.tests[offset] = _Test(code.co_varnames, of_type=True)
         if action in (_GLOBAL, _LOCAL):
@@ -206,7 +213,10 @@ def _operand(listed: list[_Instruction], end: int) -> list[_Instruction]:
     start, height = end, 0
     while start > 0 and height < 1:
         start -= 1
-        height += listed[start].stack_effect
+        height += 0 if listed[start].action == "COPY" else listed[start].stack_effect
+    for index, each in enumerate(listed[:start]):  # The other side of a conditional expression jumps over this one.
+        if each.action.startswith("JUMP") and listed[start].offset < each.value <= listed[end].offset:
+            start = min(start, index - len(_operand(listed, index)))
     return listed[start:end]
 
 
@@ -233,14 +243,29 @@ def _held_value(frame: FrameType, operand: list[_Instruction]) -> object:
 
 def _may_pick(operand: list[_Instruction]) -> bool:
     """Return whether an operand may be any value that it mentions, like ``options.pop("mask")`` or ``(x, mask)[1]``."""
-    calls = any(each.action in _CALLS for each in operand) and not any(each.value == "get" for each in operand[:2])
-    return calls or any(each.action.startswith("BUILD_") for each in operand)
+    gets = any(each.value == "get" for each in operand[:2])
+    for before, each in itertools.pairwise(operand[:1] + operand):
+        is_lookup = each.text == "[]" or (gets and each.action in _CALLS)
+        has_plain_key = before.action in (_LOCAL, _CONSTANT) and type(before.value) is not slice
+        if each.action not in (_LOCAL, _STORED, _GLOBAL, _CONSTANT, _ATTRIBUTE) and not (is_lookup and has_plain_key):
+            return True
+    return False
+
+
+def _proxies_in(value: object, depth: int = 3) -> list[object]:
+    """Return the proxies that a value is or holds, in containers and plain objects."""
+    if _is_proxy(value):
+        return [value]
+    if not depth or callable(value) or _isinstance(value, Tensor | ModuleType):
+        return []
+    parts = gc.get_referents(value)
+    return [each for part in parts for each in _proxies_in(part, depth - 1)]
 
 
 def _item(container: object, key: object) -> object:
     if isinstance(container, dict) and isinstance(key, int | str):
         return dict.get(container, key)
-    if isinstance(container, list | tuple) and isinstance(key, int) and -len(container) <= key < len(container):
+    if isinstance(container, list | tuple | deque) and isinstance(key, int) and -len(container) <= key < len(container):
         return container[key]
     return None
 
@@ -252,7 +277,7 @@ class Monitor:
     is_tensor: Callable[[fx.Proxy], bool]  # Tells whether a proxy is sure to stand for a tensor.
     on_call: Callable[[FrameType], None]  # Is told of the start of every Python function.
     on_read: Callable[[object, tuple[str, ...] | None], None]  # Is told of each value read, with its path if global.
-    checks_parts: bool = True  # Whether to refuse tests of items and attributes too.
+    checks_parts: bool = True  # Whether to refuse what format 1 did not, such as tests of items and attributes.
     checks_instructions: bool = True  # Whether to refuse any test or store.
     cancelled: bool = False  # Another thread sets this to interrupt the monitored one.
     # A trace function cannot see the stack, so the newest proxy stands for the result of the last expression.
@@ -308,7 +333,8 @@ class Monitor:
         if event == "opcode":
             for is_global, names in events.reads.get(frame.f_lasti, ()):
                 self._read(frame, is_global, names)
-            if self.checks_instructions and frame.f_lasti in events.stores:
+            store = events.stores.get(frame.f_lasti)
+            if self.checks_instructions and store is not None and (store or self.checks_parts):
                 raise Untraceable(STORES)
             if self.checks_instructions and (test := events.tests.get(frame.f_lasti)):
                 self._test(frame, test)
@@ -319,16 +345,15 @@ class Monitor:
     def _read(self, frame: FrameType, is_global: bool, names: tuple[str, ...]) -> None:
         value = (frame.f_globals if is_global else frame.f_locals).get(names[0], NotImplemented)
         if not is_global and _events(frame.f_code).tests:
-            items = dict.values(value) if isinstance(value, dict) else value
-            self._loaded[names[0]] = list(items) if isinstance(value, dict | list | tuple) else [value]
-        for name in names[1:]:
-            self.on_read(value, None)
+            self._loaded[names[0]] = _proxies_in(value)
+        path = frame.f_globals.get("__name__", ""), *names
+        for count, name in enumerate(names[1:], 2):
+            self.on_read(value, path[:count] if is_global else None)
             if _isinstance(value, fx.Proxy | Tensor | nn.Module):
                 return  # The tracer sees these attributes.
-            is_global = is_global and _isinstance(value, ModuleType | type)
             state = getattr(value, "__dict__", {})  # A property is not run here. It is monitored when it runs.
             value = state[name] if name in state else getattr(type(value), name, NotImplemented)
-        self.on_read(value, (frame.f_globals.get("__name__", ""), *names) if is_global else None)
+        self.on_read(value, path if is_global else None)
 
     def _test(self, frame: FrameType, test: _Test) -> None:
         direct = [frame.f_locals.get(name) for name in test.variables] or [self._newest if self._age <= 3 else None]
@@ -349,6 +374,11 @@ class Monitor:
             has_default = listed[index].action in _CALLS and listed[index].value == 3
             if has_default and not (self.is_tensor(value) and _hasattr(_TENSOR, name)):
                 raise Untraceable(TESTS_PART)
+
+    def check_text(self, frame: FrameType) -> None:
+        """Refuse ``str(proxy)`` and the like, other than for the message of ``torch._assert``."""
+        if self.checks_parts and is_user_file(frame.f_code.co_filename) and "_assert" not in frame.f_code.co_names:
+            raise Untraceable(AS_TEXT)
 
     def _seen_by_caller(self, value: object) -> object:
         """Return the object that answers ``isinstance`` and ``hasattr`` for ``value``."""

@@ -2,9 +2,14 @@
 
 import enum
 import functools
+import itertools
+import operator
 import random
+from collections import deque
+from dataclasses import dataclass
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -28,7 +33,7 @@ def with_options(y, **options):
 
 def build(body):
     """Return a model whose forward ends in ``body``. It is compiled here, since pytest rewrites asserts."""
-    scope = {**globals(), "random": random, "checkpoint": checkpoint, "SHIFT": 1}
+    scope = {**globals(), "random": random, "operator": operator, "checkpoint": checkpoint, "SHIFT": 1}
     exec("def forward(self, x, extra):\n    y = self.norm(self.layer(x))\n    " + body.replace("\n", "\n    "), scope)
     model = type("Model", (nn.Module,), {"forward": scope["forward"]})()
     model.layer, model.norm, model.dtype = nn.Linear(4, 4), nn.BatchNorm1d(4), torch.float32
@@ -51,6 +56,17 @@ HIDDEN_BRANCHES = {
     "popped": ("options = {'mask': extra}\nreturn y if options.pop('mask') is None else y * 2", MASKS),
     "item of a display": ("return y if (y, extra)[-1] is None else y * 2", MASKS),
     "next": ("return y if next(iter([extra])) is None else y * 2", MASKS),
+    "computed index": ("both = [y, extra]\nreturn y if both[len(both) - 1] is None else y * 2", MASKS),
+    "slice": ("both = [y, extra]\nreturn y if both[1:][0] is None else y * 2", MASKS),
+    "attribute as key": ("held = {self.dtype: extra}\nreturn y if held.get(self.dtype) is None else y * 2", MASKS),
+    "getattr": ("batch = SimpleNamespace(mask=extra)\nreturn y if getattr(batch, 'mask') is None else y * 2", MASKS),
+    "conditional": ("return y if (extra if self.dtype else None) is None else y * 2", MASKS),
+    "chained": ("none = SimpleNamespace(mask=None)\nreturn y if extra is none.mask is None else y * 2", MASKS),
+    "operator": ("return y if operator.is_none(extra) else y * 2", MASKS),
+    "class": ("return y * 2 if issubclass(extra.__class__, int) else y", [1, 1.0]),
+    "type of an item": ("both = [y, extra]\nreturn y * 2 if type(both[1]) == int else y", [1, 1.0]),
+    "text": ("return y * 2 if 'float' in str(extra.dtype) else y", [torch.ones(1), torch.tensor(1)]),
+    "format": ("return getattr(torch, f'{extra}', torch.sin)(y)", ["relu", "tanh"]),
     "dtype": ("return y * 2 if extra.dtype is self.dtype else y", [torch.ones(1), torch.tensor(1)]),
     "default": ("return y * getattr(extra, 'scale', 3)", [SimpleNamespace(scale=2), None]),
 }
@@ -92,6 +108,8 @@ def test_a_state_that_was_saved_with_such_a_branch_traced_still_loads(body, extr
         "both = [y, None]\nreturn y if both[0] is not None and both[1] is None else None",
         "return y.view(y.shape[0], -1 if self.dtype is torch.float32 else 4)",
         "return y.to(getattr(y, 'dtype', None)) + getattr(extra, 'shift')",
+        "torch._assert(y.shape[1] == 4, f'{y.shape[1]} columns')\nreturn y",
+        "ones = torch.zeros(4)\nones[1:].add_(1)\nreturn y * ones",
         "return y * all(each for each in (1, 2))",
     ],
 )
@@ -108,6 +126,76 @@ def test_a_global_that_was_read_is_guarded():
     assert (__name__, "SHIFT") in prepared._live.guards.reads.settings
 
 
+def counter():
+    count = 0
+
+    def step():
+        nonlocal count
+        count += 1
+        return count
+
+    return step
+
+
+# How to make a value that outlives the call, and code that changes it as STATE and gives a number.
+EFFECTS = {
+    "list": (list, "STATE.append(1)\nn = len(STATE)"),
+    "dict": (lambda: {"n": 0}, "n = STATE['n'] = STATE['n'] + 1"),
+    "deque": (deque, "STATE.append(1)\nn = len(STATE)"),
+    "list in an object": (lambda: SimpleNamespace(seen=[]), "STATE.seen.append(1)\nn = len(STATE.seen)"),
+    "setattr": (lambda: SimpleNamespace(n=0), "setattr(STATE, 'n', STATE.n + 1)\nn = STATE.n"),
+    "array": (lambda: np.zeros(1), "STATE[0] += 1\nn = float(STATE[0])"),
+    "tensor in a list": (lambda: [torch.zeros(1)], "n = STATE[0].add_(1)"),
+    "iterator": (lambda: itertools.count(1), "n = next(STATE)"),
+    "closure": (counter, "n = STATE()"),
+    "default": (lambda: lambda seen=[]: seen.append(1) or len(seen), "n = STATE()"),
+}
+
+
+@pytest.mark.parametrize("place", ["STATE", "self.state"])
+@pytest.mark.parametrize(("make", "body"), EFFECTS.values(), ids=list(EFFECTS))
+def test_a_side_effect_happens_once_in_every_call(make, body, place):
+    model, x = build(body.replace("STATE", place) + "\nreturn y * n"), torch.randn(8, 4)
+    model.state = model.forward.__globals__["STATE"] = make()
+    prepared = fxquant.prepare_by_platform(model, "tensorrt")
+    fxquant.disable_all(prepared)
+    for count in (1, 2, 3):
+        torch.testing.assert_close(prepared(x, None), count * model.norm(model.layer(x)))
+
+
+@dataclass(slots=True)
+class Slotted:
+    scale: float = 1.0
+
+
+SETTINGS = SimpleNamespace(scale=1.0, table={"scale": 1.0}, scales=(1.0,))
+
+
+class ReadsSettings(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.slotted = nn.Linear(4, 4), Slotted()
+
+    def forward(self, x):
+        return self.layer(x) * (SETTINGS.scale * SETTINGS.table["scale"] * SETTINGS.scales[0] * self.slotted.scale)
+
+
+def test_a_setting_inside_an_object_or_a_container_takes_effect(monkeypatch):
+    prepared, x = fxquant.prepare_by_platform(ReadsSettings().eval(), "tensorrt"), torch.randn(8, 4)
+    fxquant.disable_all(prepared)
+    y = prepared(x)
+    assert not fxquant.get_plan(prepared).untraced
+    torch.testing.assert_close(torch.compile(prepared, backend="eager", fullgraph=True)(x), y)
+    monkeypatch.setattr(SETTINGS, "scale", 2.0)
+    torch.testing.assert_close(prepared(x), 2 * y)
+    monkeypatch.setitem(SETTINGS.table, "scale", 2.0)
+    torch.testing.assert_close(prepared(x), 4 * y)
+    monkeypatch.setattr(SETTINGS, "scales", (2.0,))
+    torch.testing.assert_close(prepared(x), 8 * y)
+    prepared.slotted.scale = 2.0
+    torch.testing.assert_close(prepared(x), 16 * y)
+
+
 @pytest.fixture
 def unchecked(monkeypatch):
     """Make the checks run again, and forget their outcome afterwards."""
@@ -117,7 +205,7 @@ def unchecked(monkeypatch):
 
 FAULTS = {
     "no trace function": (cpython.Monitor, "resume", lambda self: None),
-    "unknown instructions": (cpython, "_events", lambda code: cpython._Events(set(), {}, {})),
+    "unknown instructions": (cpython, "_events", lambda code: cpython._Events({}, {}, {})),
     "an if passes for an assert": (cpython, "is_asserting", lambda frame: True),
     "a loop passes for unpacking": (cpython, "unpacked_count", lambda frame: 1),
     "isinstance is not replaced": (cpython.Monitor, "_seen_by_caller", lambda self, value: value),

@@ -122,7 +122,7 @@ def _setting(path: tuple[str, ...]) -> object:
     value: object = sys.modules.get(path[0])
     for name in path[1:]:
         value = getattr(value, name, _MISSING)
-    return _fingerprint(value, frozenset(), 0)
+    return _fingerprint(value, frozenset(), 3)
 
 
 class _Identical:
@@ -164,4 +164,6 @@ def _fingerprint(value: object, names: frozenset[str], depth: int) -> object:
         parts = (value.func, value.args, value.keywords)
     elif hasattr(value, "__dict__"):
         parts = [item for name, item in value.__dict__.items() if name in names or name.lstrip("_") in names]
+    else:
+        parts = [getattr(value, name, _MISSING) for name in getattr(value, "__slots__", ()) if name in names]
     return type(value).__name__, [_fingerprint(each, names, depth - 1) for each in parts] if depth else []

@@ -42,6 +42,10 @@ class Value(fx.Proxy):
         items = self.tracer.create_proxy("call_function", unpack, (self, count), {})
         return (items[index] for index in range(count))  # type: ignore[index]
 
+    def __repr__(self) -> str:
+        self.tracer.monitor.check_text(cpython.caller())
+        return "Proxy"
+
     def __len__(self) -> NoReturn:
         raise Untraceable("it takes the len() of an input")
 

@@ -6,15 +6,19 @@ gradient mode that it met while it was traced. A forward that does any of these 
 
 import enum
 import inspect
+import logging
+import operator
 import os
 import random
 import secrets
+import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from types import FrameType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy.random
@@ -48,7 +52,11 @@ _REFUSED_OBJECTS = {id(each): _DRAWS for each in (random, numpy.random, secrets)
     for name in names.split()
     if hasattr(space, name)
 }
+_REFUSED_OBJECTS |= {id(torch.manual_seed): _DRAWS, id(torch.jit.isinstance): TESTS_PART}
+_REFUSED_OBJECTS |= {id(getattr(operator, name)): TESTS_PART for name in ("is_", "is_not", "is_none", "is_not_none")}
+_REFUSED_OBJECTS |= {id(each): "it reads the clock" for each in (time.time, time.perf_counter, time.monotonic)}
 _GENERATORS = (random.Random, numpy.random.Generator, numpy.random.RandomState, torch.Generator)
+_NOT_STATE = (Tensor, fx.Proxy, ModuleType, logging.Logger, enum.Enum)
 _GLOBAL_GENERATORS = {id(getattr(each, "__self__", each)) for each in (random.random, numpy.random.rand)}
 
 
@@ -93,7 +101,7 @@ def tracing_as_in_format1(rules: TracingRules = TracingRules.FORMAT_1) -> Iterat
 
 def format1_may_have_traced(reason: str) -> bool:
     """Return whether ``tracing_as_in_format1`` may trace a forward that stays Python for this reason."""
-    return reason in (TESTS_PART, cpython.TESTS_ARGUMENT, cpython.STORES, *_REFUSED_OBJECTS.values())
+    return reason in (TESTS_PART, cpython.TESTS_ARGUMENT, cpython.AS_TEXT, STORES, *_REFUSED_OBJECTS.values())
 
 
 def refuse_changing_state(value: object) -> None:
@@ -113,7 +121,14 @@ def grad_and_autocast_state() -> tuple[bool, int]:
 
 
 class RefusingDraws(TorchFunctionMode):
-    """Refuses a draw from torch's generators that has no proxy among its arguments, and so would not become a node."""
+    """Refuses a draw from torch's generators that has no proxy among its arguments, and so would not become a node.
+
+    Nor would a write to a tensor that was there before the call, and that no module holds as an attribute.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._made: dict[int, Tensor] = {}
 
     def __torch_function__(
         self, func: Function, types: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
@@ -124,11 +139,21 @@ class RefusingDraws(TorchFunctionMode):
             draws = is_random(name) and kwargs.get("generator") is None
         if draws and not any(isinstance(each, fx.Proxy) for each in pytree.tree_leaves((args, kwargs))):
             raise Untraceable(_DRAWS)
-        return func(*args, **kwargs)
+        writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        target = args[0] if writes and args and not _as_in_format1.get() else None
+        if isinstance(target, Tensor) and id(target if target._base is None else target._base) not in self._made:
+            raise Untraceable(STORES)
+        result = func(*args, **kwargs)
+        if isinstance(result, Tensor) and not any(result is each for each in args):
+            self._made[id(result)] = result
+        return result
 
 
-def monitor(is_tensor: Callable[[fx.Proxy], bool], reads: Reads) -> cpython.Monitor:
-    """Return a monitor that refuses what a graph cannot hold, and adds to ``reads`` the globals and names used."""
+def monitor(is_tensor: Callable[[fx.Proxy], bool], reads: Reads, watch: Callable[[object], None]) -> cpython.Monitor:
+    """Return a monitor that refuses what a graph cannot hold, and adds to ``reads`` the globals and names used.
+
+    ``watch`` is given each value that is read from a global.
+    """
 
     def on_call(frame: FrameType) -> None:
         code = frame.f_code
@@ -144,8 +169,10 @@ def monitor(is_tensor: Callable[[fx.Proxy], bool], reads: Reads) -> cpython.Moni
 
     def on_read(value: object, global_path: tuple[str, ...] | None) -> None:
         refuse_changing_state(value)
-        if global_path and type(value) in LITERALS:
-            reads.settings[global_path] = None
+        if global_path:
+            watch(value)
+            if type(value) in LITERALS or isinstance(value, dict | list | tuple):
+                reads.settings[global_path] = None
 
     rules = _as_in_format1.get()
     return cpython.Monitor(is_tensor, on_call, on_read, not rules, rules != TracingRules.FORMAT_1_WITHOUT_TESTS)
@@ -156,29 +183,55 @@ class ContainerSnapshot:
 
     def __init__(self, values: Iterable[object]) -> None:
         self.saved: list[tuple[Any, Any]] = []  # Each container, with a copy of its contents.
+        self._watched: set[int] = set()
         self._collect(tuple(values), depth=4)
 
-    def _collect(self, value: object, depth: int) -> None:
-        if isinstance(value, list | dict | set):
-            self.saved.append((value, dict(value) if isinstance(value, dict) else list(value)))
+    def watch(self, value: object) -> None:
+        """Add a value that outlives the call, with the attributes of the objects in it, or a function's defaults."""
+        if _as_in_format1.get() or type(value) in LITERALS or id(value) in self._watched:
+            return
+        if isinstance(value, Iterator):
+            raise Untraceable(STORES)
+        self._watched.add(id(value))
+        if isinstance(value, FunctionType) and is_user_file(value.__code__.co_filename):
+            value = value.__defaults__
+        self._collect(value, depth=4, of_objects=True)
+
+    def _collect(self, value: object, depth: int, of_objects: bool = False) -> None:
+        if of_objects and not (callable(value) or isinstance(value, _NOT_STATE)) and hasattr(value, "__dict__"):
+            self._collect(vars(value), depth, of_objects)
+        if isinstance(value, list | dict | set) or (of_objects and isinstance(value, deque | numpy.ndarray)):
+            self.saved.append((value, _contents(value)))
         if depth and isinstance(value, list | tuple | dict):
             for item in _items(value):
                 if not isinstance(item, int | float | str | Tensor):
-                    self._collect(item, depth - 1)
+                    self._collect(item, depth - 1, of_objects)
 
     def changed(self) -> bool:
         return any(_differ(now, then) for now, then in self.saved)
 
     def restore(self) -> None:
-        for now, then in self.saved:
-            if _differ(now, then):
+        for now, then in reversed(self.saved):  # A container may be listed twice, and the first copy is the oldest.
+            if not _differ(now, then):
+                continue
+            if isinstance(now, numpy.ndarray):
+                now[...] = then
+            else:
                 now.clear()
-                (now.extend if isinstance(now, list) else now.update)(then)
+                (now.extend if isinstance(now, list | deque) else now.update)(then)
+
+
+def _contents(container: Any) -> object:
+    if isinstance(container, numpy.ndarray):
+        return container.copy()
+    return dict(container) if isinstance(container, dict) else list(container)
 
 
 def _items(container: Iterable[object]) -> Iterable[object]:
     return container.values() if isinstance(container, dict) else container
 
 
-def _differ(first: Iterable[object], second: Iterable[object]) -> bool:
+def _differ(first: Any, second: Any) -> bool:
+    if isinstance(first, numpy.ndarray):
+        return first.tobytes() != second.tobytes()
     return list(map(id, _items(first))) != list(map(id, _items(second)))

@@ -74,7 +74,10 @@ class SoundTracer(fx.Tracer):
         self._numbers = itertools.count()
         self._constants: dict[str, Tensor] = {}
         self.reads = Reads()
-        self.monitor = soundness.monitor(lambda value: self._region().is_tensor(value.node), self.reads)
+        self._held = ContainerSnapshot(())  # What the innermost running forward must leave as it is.
+        self.monitor = soundness.monitor(
+            lambda value: self._region().is_tensor(value.node), self.reads, lambda value: self._held.watch(value)
+        )
 
     def trace_forward(self, concrete_args: Mapping[str, object]) -> fx.Graph:
         """Return the graph of the root's forward, with the same signature."""
@@ -173,6 +176,8 @@ class SoundTracer(fx.Tracer):
                 is_own = name == "forward" or user_code(function)
                 return _RecordedMethod(self, module, name, function) if is_own else function.__get__(module)
         soundness.refuse_changing_state(value)
+        if name not in _BOOKKEEPING:
+            self._held.watch(value)
         return self.getattr(name, value, None)
 
     def getattr(self, attr: str, attr_val: object, parameter_proxy_cache: object) -> object:
@@ -206,15 +211,16 @@ class SoundTracer(fx.Tracer):
             self._calls = outer
 
     def _run_without_effects(self, module: nn.Module, forward: Callable[[], object]) -> object:
-        """Return ``forward()``, or raise if it changes a container that ``module`` holds."""
-        held, owner, self._owner = ContainerSnapshot(plain_attributes(module).values()), self._owner, module
+        """Return ``forward()``, or raise if it changes a container that ``module`` holds, or an object it reads."""
+        held, outer = ContainerSnapshot(plain_attributes(module).values()), (self._owner, self._held)
+        self._owner, self._held = module, held
         try:
             result = forward()
             if held.changed():
                 raise Untraceable(soundness.STORES)
             return result
         finally:
-            self._owner = owner
+            self._owner, self._held = outer
             held.restore()
 
     def call_module(self, m: nn.Module, forward: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
