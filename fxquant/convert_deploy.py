@@ -21,7 +21,7 @@ from fxquant.deploy.verification.verify import Verification, check_float_model, 
 from fxquant.deploy.writers import WRITERS, Job, write_qdq
 from fxquant.errors import ExportError, VerificationError, unknown
 from fxquant.nn.parts import standalone
-from fxquant.runtime.tables import format_calibration_cache
+from fxquant.runtime.tables import version_number
 from fxquant.training import convert_merge_bn
 from fxquant.utils.files import check_file_name, staged
 from fxquant.utils.logger import logger
@@ -109,7 +109,7 @@ def convert_deploy(
     for name in backend.writers:
         if name not in WRITERS:
             raise unknown("writer", name, WRITERS)
-    format_calibration_cache({"check": 1.0}, tensorrt_version)  # A bad version should not cost a whole export.
+    version_number(tensorrt_version)  # A bad version should not cost a whole export.
     check_float_model(float_model)
 
     model = standalone(model)

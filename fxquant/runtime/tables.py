@@ -25,7 +25,7 @@ _BITS = re.compile(r"[0-9a-fA-F]{1,8}")
 def format_calibration_cache(scales: Mapping[str, float], tensorrt_version: str) -> str:
     """Return the text of a cache for ``trtexec --calib``. TensorRT may skip one that names another version."""
     # trtexec reads every cache through the Entropy2 calibrator, however the scales were found.
-    lines = [f"TRT-{_version_number(tensorrt_version)}-EntropyCalibration2"]
+    lines = [f"TRT-{version_number(tensorrt_version)}-EntropyCalibration2"]
     for name, scale in _checked(scales):
         if name.splitlines() != [name.strip()]:
             raise ConfigError(f"A calibration cache cannot hold the tensor name {name!r}. Rename the tensor.")
@@ -87,7 +87,7 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names[:20])) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
 
 
-def _version_number(version: str) -> int:
+def version_number(version: str) -> int:
     """Return the number that TensorRT's ``NV_TENSORRT_VERSION`` gives a release. Its formula changed in 10.0."""
     # A float is refused because 10.10 would read as 10.1.
     match = _VERSION.fullmatch(version.strip()) if isinstance(version, str) else None

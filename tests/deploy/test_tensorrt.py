@@ -65,3 +65,9 @@ def test_the_shape_flags_stay_within_a_declared_range(tmp_path):
     axes = {"x": {0: "batch", 2: 4 * Dim("quarter", min=2, max=16)}}
     flags = shlex.split(deploy(calibrated(Forked(False)), tmp_path, images(), dynamic_axes=axes).commands["qdq"])
     assert {"--minShapes=x:1x3x8x16", "--optShapes=x:8x3x36x16", "--maxShapes=x:32x3x64x16"} <= set(flags)
+
+
+@pytest.mark.parametrize(("version", "flag"), [("v8.6.1", "--int8"), ("7.2", "--int8"), ("10.3", "--stronglyTyped")])
+def test_only_a_release_with_strong_types_is_asked_for_them(version, flag, tmp_path):
+    result = deploy(calibrated(Forked(False)), tmp_path, images(), tensorrt_version=version, verify=False)
+    assert {"--int8", "--stronglyTyped"} & set(shlex.split(result.commands["qdq"])) == {flag}

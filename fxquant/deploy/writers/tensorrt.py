@@ -13,7 +13,7 @@ from fxquant.deploy.writers.float_model import FloatModel
 from fxquant.deploy.writers.job import Job, register_writer
 from fxquant.runtime.onnx_files import save_model
 from fxquant.runtime.profiles import DEFAULT_BATCHES
-from fxquant.runtime.tables import format_calibration_cache, format_clip_ranges
+from fxquant.runtime.tables import format_calibration_cache, format_clip_ranges, version_number
 
 TABLE_NAMES = "fxquant.table"  # In the float model's metadata: the tensors that its table must list.
 
@@ -23,7 +23,8 @@ def write_tensorrt(job: Job) -> None:
     """Add a trtexec line for each route, and write the table route's files if the model can take it."""
     sparsity = ["--sparsity=enable"] * any(map(_is_two_of_four, job.marked.markers))
     tail = [*sparsity, *_shape_flags(job.marked.model.graph, job.sizes), f"--saveEngine={job.name}.engine"]
-    typing = ["--int8", *["--fp16"] * job.fp16] if job.tensorrt_version.startswith("8") else ["--stronglyTyped"]
+    is_weakly_typed = version_number(job.tensorrt_version) < 9000
+    typing = ["--int8", *["--fp16"] * job.fp16] if is_weakly_typed else ["--stronglyTyped"]
     job.commands["qdq"] = shlex.join(["trtexec", f"--onnx={job.name}.onnx", *typing, *tail])
     markers = job.marked.markers
     is_integer = all(each.grid.format.is_integer and not each.grid.block_size for each in markers if each.grid)
