@@ -3,7 +3,6 @@
 import contextlib
 import io
 import json
-import math
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -33,11 +32,8 @@ def run(command: Callable[[], Result], as_json: bool) -> None:
         if as_json:
             print(json.dumps({"error": message}))
         sys.exit(130 if interrupted else 1)
-    print(json.dumps(_finite(result.data), indent=2, default=str) if as_json else result.text)
-
-
-def _finite(data: Mapping[str, object]) -> dict[str, object]:
-    """Return ``data`` with None for NaN and infinity, which JSON lacks."""
-    return {
-        key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in data.items()
-    }
+    if as_json:
+        finite = json.loads(json.dumps(result.data, default=str), parse_constant=lambda _: None)
+        print(json.dumps(finite, indent=2))  # JSON has no NaN and no infinity, so they are null.
+    else:
+        print(result.text)

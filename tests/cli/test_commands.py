@@ -1,4 +1,6 @@
 import errno
+import json
+import math
 import os
 import subprocess
 import sys
@@ -7,6 +9,7 @@ import pytest
 import torch
 
 import fxquant
+from fxquant.cli.output import Result, run
 
 MODEL = ("net.py:make", "--weights", "net.pt")
 PHOTOS = ("--data", "photos", "--size", "16")
@@ -91,6 +94,11 @@ def test_earlier_outputs_survive(cli, error, code, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", fail)
     assert "unchanged" in cli("quantize", *MODEL, *PHOTOS, "--out", tmp_path, code=code)
     assert [each.read_text() for each in tmp_path.iterdir()] == ["earlier"]
+
+
+def test_json_has_null_for_what_is_not_finite_at_any_depth(capsys):
+    run(lambda: Result("", {"cost": math.nan, "snr_db": {"boxes": math.inf, "scores": 30.5}}), as_json=True)
+    assert json.loads(capsys.readouterr().out) == {"cost": None, "snr_db": {"boxes": None, "scores": 30.5}}
 
 
 def test_help_imports_no_torch():
