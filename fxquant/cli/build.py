@@ -2,13 +2,13 @@
 
 import dataclasses
 
-from fxquant.cli.options import Options
+from fxquant.cli.options import Build
 from fxquant.cli.output import Result
 from fxquant.errors import ConfigError
 from fxquant.runtime import build_engine
 
 
-def build(options: Options) -> Result:
+def build(options: Build) -> Result:
     report = build_engine(
         options.onnx,
         options.out or options.onnx.with_suffix(".engine"),
@@ -19,12 +19,11 @@ def build(options: Options) -> Result:
         dla_core=options.dla_core,
         compute_capability=options.compute_capability or None,
     )
-    return Result(
-        str(report), dataclasses.asdict(report) | {"float_layers": [x.name for x in report.float_weighted_layers]}
-    )
+    float_layers = [layer.name for layer in report.float_weighted_layers]
+    return Result(str(report), dataclasses.asdict(report) | {"float_layers": float_layers})
 
 
-def _profile(text: str) -> tuple[str, tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]]:
+def _profile(text: str) -> tuple[str, tuple[tuple[int, ...], ...]]:
     name, _, shapes = text.rpartition("=")
     try:
         smallest, usual, largest = (tuple(map(int, shape.lower().split("x"))) for shape in shapes.split(","))

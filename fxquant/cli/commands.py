@@ -10,11 +10,11 @@ import fxquant
 from fxquant.analysis.comparison import Comparison, Summary
 from fxquant.analysis.deployment import Deployment
 from fxquant.api.quantize import with_ptq_defaults
-from fxquant.cli.data import Examples, open_data
-from fxquant.cli.images import InputSettings, Preprocessing
+from fxquant.cli.data import open_data
+from fxquant.cli.images import Preprocessing
 from fxquant.cli.memory import check_batch
 from fxquant.cli.models import explained, load_model
-from fxquant.cli.options import Options
+from fxquant.cli.options import Bench, ImageOptions, Plan, Quantize, Verify
 from fxquant.cli.output import Result
 from fxquant.cli.settings import read_config
 from fxquant.convert_deploy import convert_deploy, deploy_any_batch
@@ -22,16 +22,10 @@ from fxquant.deploy.export.interface import example_inputs_of
 from fxquant.deploy.file_set import earlier_files
 from fxquant.errors import ConfigError
 from fxquant.prepare_by_platform import prepare_by_platform
-from fxquant.runtime import format_calibration_cache
+from fxquant.runtime.tables import version_number
 from fxquant.utils.batches import labels_of, run_batch
 from fxquant.utils.files import check_file_name, staged
 from fxquant.utils.progress import with_progress
-
-
-def _examples(options: Options, model: nn.Module, defaults: InputSettings) -> Examples:
-    assert options.data is not None
-    flags = [name for name in ("size", "mean", "std", "letterbox") if getattr(options, name)]
-    return open_data(options.data, options.labels, lambda: Preprocessing.choose(defaults, options), model, flags)
 
 
 def _try(model: nn.Module, batch: object) -> object:
@@ -39,13 +33,13 @@ def _try(model: nn.Module, batch: object) -> object:
         return run_batch(model, batch)
 
 
-def quantize(options: Options) -> Result:
-    assert options.out is not None
+def quantize(options: Quantize) -> Result:
     backend, config = fxquant.get_backend(options.backend), read_config(options)
     check_file_name(options.name)
-    format_calibration_cache({"check": 1.0}, options.tensorrt_version)
+    version_number(options.tensorrt_version)
     model, defaults = load_model(options.model, options.weights, options.classes)
-    calibration, evaluation = _examples(options, model, defaults).split(options.calibration, options.evaluation)
+    examples = open_data(options.data, options, model, defaults)
+    calibration, evaluation = examples.split(options.calibration, options.evaluation)
     if options.batch:
         check_batch(model, calibration.inputs(1), options.batch)
     for part in (calibration, evaluation):
@@ -71,12 +65,12 @@ def quantize(options: Options) -> Result:
     return Result("\n".join([*text, *(f"Wrote {file}" for file in files), *commands]), data)
 
 
-def plan(options: Options) -> Result:
+def plan(options: Plan) -> Result:
     config = with_ptq_defaults(read_config(options))
     model, defaults = load_model(options.model, None, options.classes, pretrained=False)
     example = None
     if options.size or defaults:  # One run shows the products of untraced code too.
-        _try(model, example := torch.zeros(1, *Preprocessing.choose(defaults, options).shape))
+        _try(model, example := torch.zeros(1, *Preprocessing.choose(defaults, ImageOptions(size=options.size)).shape))
     found = fxquant.get_plan(prepare_by_platform(model, options.backend, config, example_inputs=example))
     layers = [
         {"name": op.name, "kind": op.kind and op.kind.value, "float_because": op.reason}
@@ -87,32 +81,31 @@ def plan(options: Options) -> Result:
     return Result(str(found), {"backend": found.backend, "layers": layers, "untraced": untraced})
 
 
-def verify(options: Options) -> Result:
+def verify(options: Verify) -> Result:
     model, _ = load_model(options.model, None, options.classes, pretrained=False)
     quantized = fxquant.load(model, options.checkpoint or options.onnx.with_suffix(".safetensors"))
     outcome = fxquant.verify(quantized, options.onnx)
     return Result("\n".join([str(outcome), *outcome.notes]), dataclasses.asdict(outcome))
 
 
-def bench(options: Options) -> Result:
+def bench(options: Bench) -> Result:
     if options.labels and not options.data:
         raise ConfigError("--labels needs --data.")
     model, defaults = load_model(options.model, options.weights, options.classes, pretrained=bool(options.data))
     deployed = Deployment(model, options.onnx, options.runtime)
     figures: dict[str, Any] = {"runtime": options.runtime}
-    batch_size = options.batch or 1
     if options.data:
-        examples, comparison = _examples(options, model, defaults).some(options.evaluation), Comparison()
+        examples, comparison = open_data(options.data, options, model, defaults).some(options.evaluation), Comparison()
         examples.check_labels(_try(model, example := examples.inputs(1)), bool(options.labels))
-        check_batch(model, example, batch_size)
+        check_batch(model, example, options.batch)
         for batch in with_progress(examples, "Comparing with float"):
             with torch.no_grad():
                 comparison.add(run_batch(model, batch), deployed(batch), labels_of(batch))
         figures |= comparison.figures() | {"examples": examples.count}
     else:
         _try(model, example := tuple(example_inputs_of(options.onnx).values()))
-        check_batch(model, deployed.example(example, 1), batch_size)
-    figures |= deployed.timings(example, batch_size)
+        check_batch(model, deployed.example(example, 1), options.batch)
+    figures |= deployed.timings(example, options.batch)
     kernels = [layer for layer in deployed.runner.layers() if layer.weighted]
     figures |= {"int8_layers": sum(layer.precision == "int8" for layer in kernels), "layers": len(kernels)}
     note = f"{figures['int8_layers']} of {len(kernels)} convolutions and matrix products ran in INT8."

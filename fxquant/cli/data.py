@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
-from fxquant.cli.images import SUFFIXES, Preprocessing, read_image
+from fxquant.cli.images import SUFFIXES, InputSettings, Preprocessing, read_image
 from fxquant.cli.labels import is_hidden, read_labels
+from fxquant.cli.options import ImageOptions
 from fxquant.errors import CalibrationError, ConfigError
 from fxquant.utils.logger import logger
 from fxquant.utils.progress import with_progress
@@ -87,23 +88,17 @@ class Examples:
             pass
 
 
-def open_data(
-    path: Path,
-    labels: str | None,
-    preprocessing: Callable[[], Preprocessing],
-    model: nn.Module,
-    image_flags: Sequence[str] = (),
-) -> Examples:
-    """Return the examples at ``path``. ``image_flags`` are the options given that apply to images alone."""
+def open_data(path: Path, options: ImageOptions, model: nn.Module, defaults: InputSettings) -> Examples:
+    """Return the examples at ``path``. Images are prepared by ``options``, or else by the model's ``defaults``."""
     if path.is_dir():
-        files, prepare = _image_files(path), preprocessing()
-        found = None if labels is None else read_labels(labels, path, files)
+        files, prepare = _image_files(path), Preprocessing.choose(defaults, options)
+        found = None if options.labels is None else read_labels(options.labels, path, files)
         return Examples(lambda index: prepare(read_image(files[index])), range(len(files)), found)
     if not path.exists() or path.suffix.lower() not in (".npy", ".npz"):
         raise ConfigError(f"There is no folder of images, nor a .npy or .npz file, at '{path}'. Check --data.")
-    if labels is not None:
+    if options.labels is not None:
         raise ConfigError("--labels is for images. Put the labels of arrays into a .npz file, under 'labels'.")
-    return _arrays(path, preprocessing, model, image_flags)
+    return _arrays(path, options, model, defaults)
 
 
 def _image_files(folder: Path) -> list[Path]:
@@ -122,9 +117,7 @@ def _image_files(folder: Path) -> list[Path]:
     return sorted(files, key=lambda file: (unicodedata.normalize("NFC", str(file.with_suffix(""))).casefold(), file))
 
 
-def _arrays(
-    path: Path, preprocessing: Callable[[], Preprocessing], model: nn.Module, image_flags: Sequence[str]
-) -> Examples:
+def _arrays(path: Path, options: ImageOptions, model: nn.Module, defaults: InputSettings) -> Examples:
     try:
         content = np.load(path, mmap_mode="r")
         arrays: dict[str, np.ndarray] = {"x": content} if isinstance(content, np.ndarray) else dict(content)
@@ -142,7 +135,9 @@ def _arrays(
         raise CalibrationError(
             f"'{path}' holds {list(arrays)}. Name the arrays after the model's inputs: {list(parameters)}."
         )
-    pictures = {name: preprocessing() for name, x in arrays.items() if x.dtype == np.uint8 and x.shape[3:] == (3,)}
+    pictures = [name for name, x in arrays.items() if x.dtype == np.uint8 and x.shape[3:] == (3,)]
+    prepare = {name: Preprocessing.choose(defaults, options) for name in pictures}
+    image_flags = [name for name in ("size", "mean", "std", "letterbox") if getattr(options, name)]
     if image_flags and not pictures:
         raise ConfigError(
             f"--{image_flags[0]} is for images, and the arrays in '{path}' go to the model as they are. "
@@ -151,7 +146,7 @@ def _arrays(
 
     def tensor(name: str, index: int) -> Tensor:
         x = np.array(arrays[name][index], np.float32 if arrays[name].dtype.kind == "f" else None)
-        return pictures[name](x) if name in pictures else torch.from_numpy(x)
+        return prepare[name](x) if name in pictures else torch.from_numpy(x)
 
     def read(index: int) -> Tensor | dict[str, Tensor]:
         return {name: tensor(name, index) for name in arrays} if len(arrays) > 1 else tensor(next(iter(arrays)), index)

@@ -14,11 +14,12 @@ import torch.nn.functional as F
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from fxquant.cli.options import Options
+from fxquant.cli.options import ImageOptions
 from fxquant.errors import CalibrationError, ConfigError
 
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".avif", ".pgm", ".ppm"}
 _MOST_PIXELS = 120_000_000
+_SIZE = re.compile(r"([13]\W*[x,*\xd7]\s*)?[1-9]\d{0,3}(\s*[x,*\xd7]\s*[1-9]\d{0,3})?")
 _GREY = 114  # The padding of YOLO's letterbox.
 
 
@@ -66,13 +67,11 @@ class Preprocessing:
     letterbox: bool
 
     @classmethod
-    def choose(cls, defaults: InputSettings, options: Options) -> "Preprocessing":
+    def choose(cls, defaults: InputSettings, options: ImageOptions) -> "Preprocessing":
         """Return the model's own settings, with flags laid over them."""
         shape = tuple(defaults.get("input_size", (3,)))
         if options.size:
-            if not re.fullmatch(
-                r"([13]\W*[x,*\xd7]\s*)?[1-9]\d{0,3}(\s*[x,*\xd7]\s*[1-9]\d{0,3})?", options.size.strip().lower()
-            ):
+            if not _SIZE.fullmatch(options.size.strip().lower()):
                 raise ConfigError(f"--size {options.size!r} must be like 224, 480x640 or 1x28x28.")
             sizes = [int(each) for each in re.findall(r"\d+", options.size)]
             shape = (*shape[:1], *sizes, *sizes)[:3] if len(sizes) < 3 else tuple(sizes)
@@ -88,15 +87,11 @@ class Preprocessing:
         ratios = height / pixels.shape[1], width / pixels.shape[2]
         factor = min(ratios) if self.letterbox else max(ratios) * int(height / min(self.crop, 1)) / height
         # Of a long strip, only the middle is needed.
-        pixels = _centre(
-            pixels,
-            [min(n, round(4 * side / factor) + 2) for n, side in zip(pixels.shape[1:], (height, width), strict=True)],
-        )
+        most = [round(4 * side / factor) + 2 for side in (height, width)]
+        pixels = _centre(pixels, list(map(min, pixels.shape[1:], most)))
         sizes = [max(1, int(n * factor + 1e-6)) for n in pixels.shape[1:]]
-        pixels = (
-            _centre(F.interpolate(pixels[None], sizes, mode=self.interpolation, antialias=True)[0], [height, width])
-            / 255
-        )
+        resized = F.interpolate(pixels[None], sizes, mode=self.interpolation, antialias=True)[0]
+        pixels = _centre(resized, [height, width]) / 255
         if channels == 1:
             pixels = (pixels * torch.tensor([0.299, 0.587, 0.114]).view(3, 1, 1)).sum(0, keepdim=True)
         return (pixels - self.mean) / self.std
@@ -105,19 +100,16 @@ class Preprocessing:
 def _centre(pixels: Tensor, sizes: list[int]) -> Tensor:
     """Crop or pad to ``sizes``."""
     rows, columns = (size - n for size, n in zip(sizes, pixels.shape[1:], strict=True))
-    return F.pad(
-        pixels, [round(columns / 2), columns - round(columns / 2), round(rows / 2), rows - round(rows / 2)], value=_GREY
-    )
+    top, left = round(rows / 2), round(columns / 2)
+    return F.pad(pixels, [left, columns - left, top, rows - top], value=_GREY)
 
 
 def _per_channel(name: str, flag: str | None, default: Sequence[float], channels: int) -> Tensor:
     try:
-        values = torch.tensor(
-            default if flag is None else [float(x) for x in flag.strip("[]() ").replace(",", " ").split()]
-        )
+        numbers = default if flag is None else [float(x) for x in flag.strip("[]() ").replace(",", " ").split()]
     except ValueError:
-        values = torch.empty(0)
-    lowest = 1e-9 if name == "std" else -1
+        numbers = []
+    values, lowest = torch.tensor(numbers), 1e-9 if name == "std" else -1
     if values.numel() not in (1, channels) or not ((values >= lowest) & (values <= 1)).all():
         raise ConfigError(
             f"--{name} needs one number or {channels}, for pixels in 0..1, like 0.485,0.456,0.406. "

@@ -67,26 +67,20 @@ def _rows(source: str) -> list[tuple[str, int]]:
     remedy = "Save it as UTF-8 CSV, with an image's file name and a class index in each row."
     try:
         lines = [line for line in Path(source).read_text("utf-8-sig").splitlines() if line.strip(",;\t ")]
-        rows = _table(lines)
+        tables = [list(csv.reader(lines, delimiter=each, skipinitialspace=True)) for each in "\t;, "]
     except (OSError, UnicodeError, csv.Error) as error:
         raise ConfigError(f"Cannot read labels from '{source}' ({error}). {remedy}") from error
-    if not rows:
+    # The delimiter is the one that most often parts an image's name from other cells.
+    rows = max(tables, key=lambda table: sum(map(_is_entry, table)))
+    if (start := next((n for n, row in enumerate(rows) if _is_entry(row)), None)) is None:
         cause = "no row has both a file name with its suffix and a label" if lines else "it is empty"
         raise ConfigError(f"Cannot read labels from '{source}' ({cause}). {remedy}")
-    start = next(n for n, row in enumerate(rows) if _is_entry(row))
     headers, rows = rows[:start], rows[start:]  # Titles may stand above the header, and units below it.
     name, label = _columns(source, headers, rows)
     for row in rows:
         if len(row) <= max(name, label) or not _is_index(row[label]):
             raise ConfigError(f"The row {row} of '{source}' has no class index. {remedy}")
     return [(row[name], int(float(row[label]))) for row in rows]
-
-
-def _table(lines: list[str]) -> list[list[str]]:
-    """Return the rows, cut at the delimiter that most often parts an image's name from other cells, if any does."""
-    tables = [list(csv.reader(lines, delimiter=each, skipinitialspace=True)) for each in "\t;, "]
-    best = max(tables, key=lambda rows: sum(map(_is_entry, rows)))
-    return best if any(map(_is_entry, best)) else []
 
 
 def _is_entry(row: list[str]) -> bool:

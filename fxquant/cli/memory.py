@@ -8,21 +8,17 @@ from torch import nn
 
 from fxquant.errors import ConfigError
 from fxquant.utils.batches import run_batch
-from fxquant.utils.trees import tensors_in
+from fxquant.utils.snapshots import size_of
 
 
 def check_batch(model: nn.Module, example: object, size: int) -> None:
     """Raise if ``size`` times the one ``example`` and its largest activation cannot be held at once."""
-    least = size * (_bytes(example) + _largest_result(model, example))
+    least = size * (size_of(example) + _largest_result(model, example))
     if not _fits(least):
         raise ConfigError(
             f"--batch {size} needs at least {least / 2**30:,.1f} GiB, which is more memory than there is. "
             "Give the number of examples that the deployed model takes in one call."
         )
-
-
-def _bytes(value: object) -> int:
-    return sum(tensor.nbytes for _, tensor in tensors_in(value, "x"))
 
 
 def _largest_result(model: nn.Module, example: object) -> int:

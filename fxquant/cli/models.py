@@ -26,9 +26,7 @@ def explained(what: str, remedy: str) -> Iterator[None]:
         raise
     except Exception as error:
         frames = [each for each in traceback.extract_tb(error.__traceback__) if is_user_file(each.filename)]
-        place = "".join(
-            f" (at {each.filename}:{each.lineno})" for each in frames[-1:] if "contextlib" not in each.filename
-        )
+        place = f" (at {frames[-1].filename}:{frames[-1].lineno})" if frames else ""
         raise ConfigError(f"{what}{place}: {type(error).__name__}: {str(error).strip()[:400]}\n{remedy}") from error
 
 

@@ -1,46 +1,99 @@
-"""The options of all commands. ``app.py`` says which command takes which, with their help and their defaults."""
+"""The options of each command. Typer reads a class's fields as the options, and its docstring as the help."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+_Onnx = Annotated[Path, Argument(help="The ONNX file that quantize wrote.", show_default=False)]
+_Size = Annotated[str | None, Option(help="The input as 224, HxW or CxHxW.  [default: the model's]")]
+_Mean = Annotated[str | None, Option(help="As 0.485,0.456,0.406, for pixels in 0..1.  [default: the model's, or 0]")]
+_Weights = Annotated[Path | None, Option(help="A safetensors file or a state dict, in place of pretrained weights.")]
+_DATA = "A folder of images at any depth, or a .npy or .npz file."
 
 
-@dataclass(frozen=True)
-class Options:
-    """The values given to one command. An option that the command does not have is empty."""
+@dataclass(kw_only=True)
+class Command:
+    json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False
 
-    json: bool = False
-    # The model and its config.
-    model: str = ""
-    weights: Path | None = None
-    classes: int | None = None
-    backend: str = ""
-    config: Path | None = None
-    weight_bits: int | None = None
-    activation_bits: int | None = None
-    exclude: Sequence[str] | None = None
-    # The data.
-    data: Path | None = None
-    labels: str | None = None
-    size: str | None = None
-    mean: str | None = None
-    std: str | None = None
-    letterbox: bool = False
-    calibration: int = 0
-    evaluation: int = 0
-    batch: int | None = None
-    # The export.
-    out: Path | None = None
-    name: str = ""
-    fp16: bool = False
-    opset: int | None = None
-    tensorrt_version: str = ""
-    # An exported file, and what builds or runs it.
-    onnx: Path = Path()
-    checkpoint: Path | None = None
-    runtime: str = ""
-    table: Path | None = None
-    shape: Sequence[str] | None = None
-    timing_cache: Path | None = None
-    dla_core: int | None = None
-    compute_capability: Sequence[str] | None = None
+
+@dataclass(kw_only=True)
+class ModelCommand(Command):
+    model: Annotated[str, Argument(help="timm:NAME, torchvision:NAME or file.py:factory.", show_default=False)]
+    classes: Annotated[int | None, Option(min=1, help="num_classes, for weights with a head of their own.")] = None
+
+
+@dataclass(kw_only=True)
+class ConfigOptions:
+    backend: Annotated[str, Option(help="tensorrt, onnxruntime, openvino or another backend.")] = "tensorrt"
+    config: Annotated[Path | None, Option(help="A YAML file with the keys of the Python config.")] = None
+    weight_bits: Annotated[int | None, Option(help="The width of weights.  [default: the backend's]")] = None
+    activation_bits: Annotated[int | None, Option(help="The width of activations.  [default: the backend's]")] = None
+    exclude: Annotated[list[str] | None, Option(help="A layer or pattern to leave in float. Repeat for more.")] = None
+
+
+@dataclass(kw_only=True)
+class ImageOptions:
+    size: _Size = None
+    mean: _Mean = None
+    std: Annotated[str | None, Option(help="As 0.229,0.224,0.225.  [default: the model's, or 1]")] = None
+    letterbox: Annotated[bool, Option("--letterbox", help="Pad images with grey instead of cropping them.")] = False
+    labels: Annotated[str | None, Option(help="A CSV file of file names and class indices, or 'folders'.")] = None
+
+
+@dataclass(kw_only=True)
+class Quantize(ImageOptions, ConfigOptions, ModelCommand):
+    """Write the backend's files, a checkpoint and a report."""
+
+    data: Annotated[Path, Option(help=_DATA, show_default=False)]
+    weights: _Weights = None
+    calibration: Annotated[int, Option(min=1, help="The most examples to calibrate on.")] = 256
+    evaluation: Annotated[int, Option(min=1, help="The most other examples to measure on.")] = 200
+    out: Annotated[Path, Option(help="The folder to write into.")] = Path("out")
+    name: Annotated[str, Option(help="What the files are named after.")] = "model"
+    batch: Annotated[int | None, Option(min=1, help="Fix the batch size of the export.  [default: dynamic]")] = None
+    fp16: Annotated[bool, Option("--fp16", help="Compute in FP16 what is not quantized.")] = False
+    opset: Annotated[int | None, Option(help="The ONNX opset.  [default: 17 where possible]")] = None
+    tensorrt_version: Annotated[str, Option(help="The release that will read the calibration cache.")] = "10.3.0"
+
+
+@dataclass(kw_only=True)
+class Plan(ConfigOptions, ModelCommand):
+    """Show what will be quantized, and why not the rest."""
+
+    size: _Size = None
+
+
+@dataclass(kw_only=True)
+class Build(Command):
+    """Build a TensorRT engine, and show which layers run in INT8."""
+
+    onnx: Annotated[Path, Argument(help="A Q/DQ model, or a float one with --table.", show_default=False)]
+    out: Annotated[Path | None, Option(help="The engine to write.  [default: beside the model]")] = None
+    table: Annotated[Path | None, Option(help="A calibration cache or a clip-range file.")] = None
+    shape: Annotated[list[str] | None, Option(help="A dynamic input, as x=1x3x64x64,8x3x64x64,32x3x64x64.")] = None
+    timing_cache: Annotated[Path | None, Option(help="A file of kernel timings to read and update.")] = None
+    fp16: Annotated[bool, Option("--fp16", help="Allow FP16 layers. TensorRT 10 only.")] = False
+    dla_core: Annotated[int | None, Option(help="Build for this DLA core of a Jetson.")] = None
+    compute_capability: Annotated[list[str] | None, Option(help="A target GPU, as 8.9. TensorRT-RTX only.")] = None
+
+
+@dataclass(kw_only=True)
+class Verify(ModelCommand):
+    """Compare exported files with their checkpoint, layer by layer."""
+
+    onnx: _Onnx
+    checkpoint: Annotated[Path | None, Option(help="What fxquant saved.  [default: beside the ONNX file]")] = None
+
+
+@dataclass(kw_only=True)
+class Bench(ImageOptions, ModelCommand):
+    """Measure float against quantized on a runtime."""
+
+    onnx: _Onnx
+    data: Annotated[Path | None, Option(help=f"{_DATA} Without it, only size and latency are measured.")] = None
+    weights: _Weights = None
+    evaluation: Annotated[int, Option(min=1, help="The most examples to measure on.")] = 1000
+    runtime: Annotated[str, Option(help="onnxruntime, openvino, tvm or tensorrt.")] = "onnxruntime"
+    batch: Annotated[int, Option(min=1, help="The batch size to time.")] = 1

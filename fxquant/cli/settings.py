@@ -4,17 +4,15 @@ from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
 
-from fxquant.cli.options import Options
+from fxquant.cli.options import ConfigOptions
 from fxquant.config import Config
 from fxquant.custom_quantizer.rules import function_name
 from fxquant.errors import ConfigError
 
 
-def read_config(options: Options) -> dict[str, Any]:
-    given = None
+def read_config(options: ConfigOptions) -> dict[str, Any]:
     try:
-        if options.config is not None:
-            given = YAML(typ="safe", pure=True).load(options.config)
+        given = None if options.config is None else YAML(typ="safe", pure=True).load(options.config)
         config = Config.parse(given, function_name).as_dict()
     except OSError as error:
         raise ConfigError(f"Cannot read '{options.config}': {error.strerror}. Check the path.") from error

@@ -21,10 +21,10 @@ def load_weights(model: nn.Module, path: Path) -> None:
         raise CheckpointError(f"There is no file '{path}'. Check --weights.")
     try:
         with torch.serialization.safe_globals([argparse.Namespace]):  # Training scripts keep their arguments.
-            is_safetensors = path.suffix.lower() == ".safetensors"
-            content = (
-                safetensors.torch.load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
-            )
+            if path.suffix.lower() == ".safetensors":
+                content = safetensors.torch.load_file(path)
+            else:
+                content = torch.load(path, "cpu", weights_only=True)
     except Exception as error:  # Unpickling can raise anything.
         raise CheckpointError(
             f"'{path}' is damaged, or holds Python objects that loading would have to run ({type(error).__name__}). "

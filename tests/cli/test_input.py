@@ -15,7 +15,7 @@ from PIL import Image
 from fxquant.cli.data import Examples, open_data
 from fxquant.cli.images import Preprocessing, read_image
 from fxquant.cli.labels import read_labels
-from fxquant.cli.options import Options
+from fxquant.cli.options import ConfigOptions, ImageOptions
 from fxquant.cli.settings import read_config
 from fxquant.cli.weights import load_weights
 from fxquant.errors import CalibrationError, CheckpointError, ConfigError
@@ -27,7 +27,7 @@ COLOUR = np.stack([GREY, 255 - GREY, GREY // 2], -1)
 
 
 def preprocessing(defaults=None, **flags):
-    return Preprocessing.choose(defaults or {}, Options(**flags))
+    return Preprocessing.choose(defaults or {}, ImageOptions(**flags))
 
 
 def rotated(path):
@@ -83,9 +83,7 @@ def test_float_pixels_are_not_clipped_silently(tmp_path):
 
 def test_clutter_depth_and_case_change_nothing(project, tmp_path):
     def batches(folder):
-        return [
-            list(part) for part in open_data(folder, None, lambda: preprocessing(size="16"), Residual()).split(8, 8)
-        ]
+        return [list(part) for part in open_data(folder, ImageOptions(size="16"), Residual(), {}).split(8, 8)]
 
     deep = shutil.copytree(project / "photos", tmp_path / "été 2024" / "all")
     for file in list(deep.iterdir()):
@@ -202,4 +200,4 @@ def test_labels_must_fit_the_output():
 def test_an_ambiguous_config_is_named(text, message, tmp_path):
     (tmp_path / "config.yaml").write_text(text)
     with pytest.raises(ConfigError, match=f"config.yaml.*{message}"):
-        read_config(Options(config=tmp_path / "config.yaml"))
+        read_config(ConfigOptions(config=tmp_path / "config.yaml"))
