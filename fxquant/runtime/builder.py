@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from fxquant.errors import ConfigError, EngineError, FxquantError
 from fxquant.runtime.engine_layers import Record, layers_from_records, onnx_nodes, records_from_log
-from fxquant.runtime.loading import first_runtime
+from fxquant.runtime.loading import load_tensorrt
 from fxquant.runtime.profiles import Profile, complete_profile
 from fxquant.runtime.report import EngineReport
 from fxquant.runtime.tables import INT8_MAX, unmatched_names, usable_scales
@@ -35,7 +35,7 @@ class BuildJob:
     fp16: bool
     workspace: int | None
     targets: tuple[str, ...]
-    libraries: tuple[str, ...]
+    library: str | None
     dla_core: int | None
     gpu_fallback: bool
 
@@ -52,7 +52,7 @@ def main(reply: str) -> None:
 
 
 def _build(job: BuildJob, scratch: Path) -> EngineReport:
-    trt = first_runtime(job.libraries)
+    trt = load_tensorrt(job.library)
     library = f"{trt.__name__} {trt.__version__}"
     weakly_typed = _needs_weak_types(trt, job, library)
     source = job.onnx

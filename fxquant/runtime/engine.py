@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from fxquant.errors import ConfigError, EngineError, unknown
+from fxquant.errors import ConfigError, EngineError
 from fxquant.runtime.builder import BuildJob
 from fxquant.runtime.onnx_files import check_outputs, existing_model
 from fxquant.runtime.profiles import Shapes, parse_profiles
@@ -20,7 +20,6 @@ from fxquant.runtime.tables import read_table, warn_unmatched
 from fxquant.utils.files import staged
 from fxquant.utils.logger import logger
 
-_LIBRARIES = ("tensorrt", "tensorrt_rtx")
 # Not multiprocessing, which would run the caller's script again. The child imports from the caller's sys.path.
 _CHILD = "import sys; sys.path[:] = sys.argv[2:]; from fxquant.runtime.builder import main; main(sys.argv[1])"
 
@@ -67,7 +66,7 @@ def build_engine(
     if dla_core is not None and table is None:
         raise ConfigError("The DLA takes no Q/DQ model. Give the float <model_name>_deploy_model.onnx and table=.")
     scales = None if table is None else read_table(table)
-    profiles, libraries, targets = parse_profiles(shapes), library_names(library), _targets(compute_capability)
+    profiles = parse_profiles(shapes)
     with ExitStack() as stack:
         job = BuildJob(
             onnx=model,
@@ -78,8 +77,8 @@ def build_engine(
             new_timings=stack.enter_context(staged(timings.parent)) / timings.name if timings else None,
             fp16=fp16,
             workspace=workspace,
-            targets=targets,
-            libraries=libraries,
+            targets=_targets(compute_capability),
+            library=library,
             dla_core=dla_core,
             gpu_fallback=gpu_fallback,
         )
@@ -88,15 +87,6 @@ def build_engine(
     if report.weighted_layers and report.float_weighted_layers == report.weighted_layers:
         logger.warning("No convolution or gemm of '%s' runs in 8 bits. Is '%s' the quantized model?", engine, model)
     return report
-
-
-def library_names(library: str | None) -> tuple[str, ...]:
-    """Return the modules to try for the ``library`` argument."""
-    if library is None:
-        return _LIBRARIES
-    if (name := str(library).lower().replace("-", "_")) not in _LIBRARIES:
-        raise unknown("library", library, _LIBRARIES)
-    return (name,)
 
 
 def _targets(given: str | int | Sequence[str | int] | None) -> tuple[str, ...]:

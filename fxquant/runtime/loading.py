@@ -9,6 +9,7 @@ from types import ModuleType
 
 from fxquant.errors import EngineError, FxquantError, unknown
 
+_TENSORRT = ["tensorrt", "tensorrt_rtx"]
 _REQUIREMENTS = {
     "onnxruntime": "onnxruntime",
     "openvino": "fxquant[openvino]",
@@ -33,8 +34,11 @@ def load_runtime(name: str) -> ModuleType:
         raise EngineError(f"Cannot import {name} ({error}). {remedy}") from error
 
 
-def first_runtime(names: tuple[str, ...]) -> ModuleType:
-    """Return the first of TensorRT's libraries that can be imported."""
+def load_tensorrt(library: str | None) -> ModuleType:
+    """Import the given one of TensorRT's libraries, or else the first that can be imported."""
+    names = _TENSORRT if library is None else [str(library).lower().replace("-", "_")]
+    if names[0] not in _TENSORRT:
+        raise unknown("library", library, _TENSORRT)
     problems = []
     for name in names:
         try:

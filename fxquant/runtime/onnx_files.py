@@ -56,18 +56,13 @@ def model_files(path: str | os.PathLike[str]) -> list[Path]:
     return [Path(path), *(Path(path).parent / name for name in sorted(names))]
 
 
-def to_ir(proto: onnx.ModelProto, folder: Path) -> ir.Model:
-    """Return the model for editing. Its external weights stay in ``folder`` until they are asked for."""
-    model = ir.from_proto(proto)
+def open_model(source: ModelSource, folder: Path = Path()) -> ir.Model:
+    """Return a file or a proto for editing. External weights stay unread, beside the file or else in ``folder``."""
+    if not isinstance(source, onnx.ModelProto):
+        source, folder = load_model(source, external_weights=False), Path(source).parent
+    model = ir.from_proto(source)
     ir.external_data.set_base_dir(model.graph, folder.absolute())
     return model
-
-
-def open_model(source: ModelSource) -> ir.Model:
-    """Return a file or a proto for editing, without reading its external weights."""
-    if isinstance(source, onnx.ModelProto):
-        return to_ir(source, Path())
-    return to_ir(load_model(source, external_weights=False), Path(source).parent)
 
 
 def input_signatures(graph: onnx.GraphProto) -> dict[str, Signature]:

@@ -22,7 +22,7 @@ from fxquant.fusion_rules import TENSORRT_TABLE
 from fxquant.kinds import PRODUCTS, Kind
 from fxquant.runtime.editor import Editor
 from fxquant.runtime.fusions import WeightedLayer, weighted_layers
-from fxquant.runtime.onnx_files import check_outputs, existing_model, load_model, model_files, save_model, to_ir
+from fxquant.runtime.onnx_files import check_outputs, existing_model, load_model, model_files, open_model, save_model
 from fxquant.runtime.operators import activations, kind_of, label, may_be_float32, operand, weight_array
 from fxquant.runtime.tables import read_table, unmatched_names, usable_scales, warn_unmatched
 from fxquant.utils.files import staged
@@ -103,7 +103,7 @@ def _load_float_model(path: str | os.PathLike[str]) -> ir.Model:
         proto = onnx.shape_inference.infer_shapes(proto)
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
         raise ConfigError(f"Cannot upgrade '{path}' ({error}). Export it again, with opset 13 or later.") from error
-    model = to_ir(proto, Path(path).parent)
+    model = open_model(proto, Path(path).parent)
     try:
         ir.external_data.load_to_model(model)
     except (OSError, ValueError) as error:

@@ -3,7 +3,7 @@
 import functools
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -43,18 +43,17 @@ class OnnxRuntimeRunner(Runner):
 
     def __init__(self, model: ModelSource, *, threads: int | None = None, optimize: bool = True) -> None:
         super().__init__(model, threads)
-        self._ort = load_runtime("onnxruntime")
-        self._threads, self._optimize = threads, optimize
-        self._settings = dict(_SETTINGS)
+        self._threads, self._settings = threads, dict(_SETTINGS)
         if not isinstance(model, onnx.ModelProto):
             self._settings["session.model_external_initializers_file_folder_path"] = str(Path(model).absolute().parent)
         edited = open_model(model)
         # ONNX Runtime's optimizer takes every zero point for an integer, which those of FP8 and FP4 are not.
         types = {value.dtype for value in edited.graph.initializers.values() if value.dtype}
-        self._optimize &= not any(each.is_floating_point() and each.bitwidth <= 8 for each in types)
+        optimize &= not any(each.is_floating_point() and each.bitwidth <= 8 for each in types)
+        self._level = "ORT_ENABLE_ALL" if optimize else "ORT_DISABLE_ALL"
         if UnsignedProductsPass()(edited).modified:
             self._source = ir.to_proto(edited).SerializeToString()
-        if self._optimize and not (_saturates() and has_saturating_pairs(edited)):
+        if optimize and not (_saturates() and has_saturating_pairs(edited)):
             del self._settings["session.x64quantprecision"]
         try:
             self._session = self._open()
@@ -90,33 +89,31 @@ class OnnxRuntimeRunner(Runner):
         return self._session.run(self.output_names, feed)
 
     def _open(self, dump: Path | None = None) -> "InferenceSession":
-        options = self._ort.SessionOptions()
-        # Errors come back as exceptions, and the warnings are about passes that the user did not ask for.
-        options.log_severity_level = 4
-        options.intra_op_num_threads = self._threads or 0
-        if not self._optimize:
-            options.graph_optimization_level = self._ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        for key, value in self._settings.items():
-            options.add_session_config_entry(key, value)
-        if dump is not None:
-            options.optimized_model_filepath = str(dump)
-            options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+        weights = {"session.optimized_model_external_initializers_file_name": "weights"} if dump else {}
         with self._explained("load", _REMEDY):
-            return self._ort.InferenceSession(
-                self._source, options, providers=["CPUExecutionProvider"], disabled_optimizers=_DISABLED_PASSES
-            )
+            return _session(self._source, self._level, self._settings | weights, self._threads, dump)
+
+
+def _session(
+    source: str | bytes, level: str, settings: Mapping[str, str], threads: int | None = None, dump: Path | None = None
+) -> "InferenceSession":
+    """Return a session on the CPU at a ``level`` of optimization. It writes its optimized graph to ``dump``."""
+    ort = load_runtime("onnxruntime")
+    options = ort.SessionOptions()
+    # Errors come back as exceptions, and the warnings are about passes that the user did not ask for.
+    options.log_severity_level = 4
+    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)
+    options.intra_op_num_threads, options.optimized_model_filepath = threads or 0, str(dump or "")
+    for key, value in settings.items():
+        options.add_session_config_entry(key, value)
+    return ort.InferenceSession(source, options, ["CPUExecutionProvider"], disabled_optimizers=_DISABLED_PASSES)
 
 
 @functools.cache
 def _saturates() -> bool:
-    session = functools.partial(load_runtime("onnxruntime").InferenceSession, providers=["CPUExecutionProvider"])
-    return saturates(lambda model, feed: session(model.SerializeToString()).run(None, feed)[0])
+    return saturates(lambda model, feed: _session(model.SerializeToString(), "ORT_ENABLE_ALL", {}).run(None, feed)[0])
 
 
 def save_fused(source: Path, target: Path) -> None:
     """Write the Q/DQ model ``source`` with QLinear operators, at the level of optimization that suits every CPU."""
-    ort = load_runtime("onnxruntime")
-    options = ort.SessionOptions()
-    options.log_severity_level, options.optimized_model_filepath = 4, str(target)
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    ort.InferenceSession(source, options, providers=["CPUExecutionProvider"], disabled_optimizers=_DISABLED_PASSES)
+    _session(str(source), "ORT_ENABLE_EXTENDED", {}, dump=target)

@@ -14,9 +14,9 @@ import onnx
 
 from fxquant.errors import ConfigError, EngineError
 from fxquant.runtime.cache import Build, cached, model_digest
-from fxquant.runtime.engine import build_engine, library_names
+from fxquant.runtime.engine import build_engine
 from fxquant.runtime.engine_layers import layers_from_records
-from fxquant.runtime.loading import first_runtime, load_runtime
+from fxquant.runtime.loading import load_runtime, load_tensorrt
 from fxquant.runtime.onnx_files import ModelSource
 from fxquant.runtime.profiles import Shapes, parse_profiles
 from fxquant.runtime.report import Layer
@@ -64,7 +64,7 @@ class TensorRtRunner(Runner):
             built, self._label = Build(Path(model).read_bytes(), ()), f"'{model}'"
         else:
             super().__init__(model, None)
-        self._trt = trt = first_runtime(library_names(library))
+        self._trt = trt = load_tensorrt(library)
         self._cuda = cuda = load_runtime("pycuda.driver")
         with self._explained("find a GPU for", "Check that nvidia-smi lists one."):
             cuda.init()
