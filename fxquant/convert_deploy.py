@@ -18,7 +18,8 @@ from fxquant.deploy.export.state import with_state
 from fxquant.deploy.export.tracing import Export, export_marked
 from fxquant.deploy.file_set import QLINEAR_COPY, earlier_files, list_files
 from fxquant.deploy.verification.verify import Verification, check_float_model, verify_call
-from fxquant.deploy.writers import WRITERS, Job, write_qdq
+from fxquant.deploy.writers.graphs import write_qdq
+from fxquant.deploy.writers.job import WRITERS, Job
 from fxquant.errors import ExportError, VerificationError, unknown
 from fxquant.nn.parts import standalone
 from fxquant.runtime.tables import version_number
@@ -42,6 +43,9 @@ class DeployResult:
     notes: tuple[str, ...]
     verification: Verification | None = None
     state: Mapping[str, str] = field(default_factory=dict)
+
+    def __fspath__(self) -> str:
+        return str(self.onnx)
 
     def _sibling(self, suffix: str) -> Path | None:
         path = self.onnx.with_name(self.onnx.stem + suffix)

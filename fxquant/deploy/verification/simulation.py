@@ -34,10 +34,33 @@ class Record:
 
 @dataclass
 class Simulation:
+    """One run. Its methods are the handlers that write the run down."""
+
     inputs: Mapping[str, Tensor]
     steps: list[Record] = field(default_factory=list)
     outputs: list[Tensor] = field(default_factory=list)
     layer: str = "the input"
+    _calls: Counter[str] = field(default_factory=Counter)
+
+    def note_activation(
+        self, name: str, quantizer: FakeQuantize, own: Callable[..., object], x: object, on_grid: bool = False
+    ) -> object:
+        if isinstance(x, Tensor) and x.is_floating_point() and quantizer.quantizing:
+            name = marker_name(name, quantizer, on_grid)
+            value = x.clone() if on_grid or quantizer.smoothing_scale is None else quantizer.smoothed(x)
+            call = call_name(name, self._calls[name])
+            self.steps.append(Record(name, self.layer, value, quantizer.grid(), call, quantizer.quantize))
+            self._calls[name] += 1
+        return own(x, on_grid)
+
+    def note_operands(
+        self, name: str, layer: QuantizedWeights, own: Callable[..., Operands], *args: object, **kwargs: object
+    ) -> Operands:
+        made, self.layer = own(*args, **kwargs), layer.owner or name
+        for part, value, grid in (("weight", made.weight, made.weight_grid), ("bias", made.bias, made.bias_grid)):
+            if value is not None and grid is not None:
+                self.steps.append(Record(join(name, part), self.layer, value, grid))
+        return made
 
 
 class Simulator:
@@ -45,34 +68,11 @@ class Simulator:
 
     def __init__(self, model: nn.Module, call: ExampleCall) -> None:
         self._flat, self.unquantized = Flat(export_copy(model), call), Flat(unquantized_copy(model), call)
-        self._found, self._calls = Simulation({}), Counter[str]()
         scales = (each.smoothing_scale for each in quantizers(self._flat.model).values())
         self.smoothing_scales = [scale.reshape(-1) for scale in scales if scale is not None]
 
     def run(self, inputs: Mapping[str, Tensor]) -> Simulation:
-        found = self._found = Simulation(inputs)
-        self._calls.clear()
-        with intercept(self._flat.model, activation=self._activation, operands=self._operands):
+        found = Simulation(inputs)
+        with intercept(self._flat.model, activation=found.note_activation, operands=found.note_operands):
             found.outputs = self._flat.run(inputs)
-        self._found = Simulation({})
         return found
-
-    def _activation(
-        self, name: str, quantizer: FakeQuantize, own: Callable[..., object], x: object, on_grid: bool = False
-    ) -> object:
-        if isinstance(x, Tensor) and x.is_floating_point() and quantizer.quantizing:
-            name = marker_name(name, quantizer, on_grid)
-            value = x.clone() if on_grid or quantizer.smoothing_scale is None else quantizer.smoothed(x)
-            call = call_name(name, self._calls[name])
-            self._found.steps.append(Record(name, self._found.layer, value, quantizer.grid(), call, quantizer.quantize))
-            self._calls[name] += 1
-        return own(x, on_grid)
-
-    def _operands(
-        self, name: str, layer: QuantizedWeights, own: Callable[..., Operands], *args: object, **kwargs: object
-    ) -> Operands:
-        made, self._found.layer = own(*args, **kwargs), layer.owner or name
-        for part, value, grid in (("weight", made.weight, made.weight_grid), ("bias", made.bias, made.bias_grid)):
-            if value is not None and grid is not None:
-                self._found.steps.append(Record(join(name, part), self._found.layer, value, grid))
-        return made

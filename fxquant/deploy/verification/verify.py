@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +22,7 @@ from fxquant.deploy.verification.runs import Runs, SizeRuns, differs, first_line
 from fxquant.deploy.verification.simulation import Simulation, Simulator
 from fxquant.errors import ConfigError, EngineError
 from fxquant.nn.parts import standalone
-from fxquant.runtime.onnx_files import load_model, model_files, to_ir
+from fxquant.runtime.onnx_files import load_model, model_files, open_model
 from fxquant.runtime.table_to_graph import replay_table
 from fxquant.utils.metrics import OutputErrors, describe_levels
 from fxquant.utils.modules import unwrap
@@ -69,17 +68,9 @@ class Verification:
         return text + (f" Not checked: {'; '.join(self.unchecked)}." if self.unchecked else "")
 
 
-@runtime_checkable
-class Exported(Protocol):
-    """The result of ``convert_deploy``."""
-
-    @property
-    def onnx(self) -> Path: ...
-
-
 def verify(
     model: nn.Module,
-    exported: str | os.PathLike[str] | Exported,
+    exported: str | os.PathLike[str],
     example_inputs: object = None,
     *,
     method: str | None = None,
@@ -93,7 +84,7 @@ def verify(
     """
     backend_of(model)
     check_float_model(float_model)
-    path, model = exported.onnx if isinstance(exported, Exported) else Path(exported), standalone(model)
+    path, model = Path(exported), standalone(model)
     example = example_inputs
     if example is None:
         args, kwargs = bound(entry_point(model, method), example_inputs_of(path))
@@ -162,7 +153,7 @@ class _Files:
         self.backend, self.qdq = backend, qdq if qdq.exists() else path
         self.final = final if final.exists() else self.qdq
         proto = load_model(self.qdq, external_weights=False)
-        self.model, self.sizes = to_ir(proto, path.parent), Interface.of(proto).sizes
+        self.model, self.sizes = open_model(proto, path.parent), Interface.of(proto).sizes
         self.stripped, *self.tables = (path.with_name(self.qdq.stem + suffix) for suffix in _TABLE_FILES)
         self.has_table = backend.table and all(each.exists() for each in (self.stripped, *self.tables))
 
