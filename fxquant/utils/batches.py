@@ -46,15 +46,10 @@ def arguments(forward: Callable[..., object], batch: object, labelled: bool = Tr
         return (batch,), {}
     if not labelled:
         return tuple(batch), {}
-    if (
-        len(batch) == 2
-        and isinstance(batch[0], Mapping | tuple)
-        and len(required) != 1
-        and not isinstance(batch[1], type(batch[0]))
-    ):
-        return arguments(forward, batch[0], labelled=False)  # Several inputs, then the label.
-    if len(batch) == 2 and isinstance(batch[0], Mapping) and len(required) == 1:
-        return arguments(forward, batch[0])
+    if len(batch) == 2 and isinstance(inputs := batch[0], Mapping | tuple):
+        ends_in_label = isinstance(inputs, Mapping) if len(required) == 1 else not isinstance(batch[1], type(inputs))
+        if ends_in_label:
+            return arguments(forward, inputs, labelled=False)
     if not named:  # forward(*inputs) takes them all, but for a trailing vector of class indices.
         return tuple(batch[:-1] if len(batch) > 1 and _is_label(batch[-1]) else batch), {}
     slots = [each for each in parameters if each.kind not in (each.KEYWORD_ONLY, each.VAR_KEYWORD)]

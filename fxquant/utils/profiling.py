@@ -1,5 +1,3 @@
 """MQBench's path to ``profiling``. Nothing in the package imports it."""
 
-from fxquant.analysis.profiling import profiling
-
-__all__ = ["profiling"]
+from fxquant.analysis.profiling import profiling  # noqa: F401
