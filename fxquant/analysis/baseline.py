@@ -19,7 +19,7 @@ from fxquant.utils.modules import copy_model, evaluating, unwrap
 from fxquant.utils.snapshots import snapshot
 from fxquant.utils.trees import float_tensors
 
-FITTED_NOTE = (
+_FITTED_NOTE = (
     "The weights have been fitted to their grids, and the error of that is not counted here. "
     "Pass float_model=, the model that they came from."
 )
@@ -38,19 +38,20 @@ class Baseline:
 
     model: nn.Module
     fitted: Mapping[str, Operands] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()  # For the user, if the weights are fitted and the float ones could not be put back.
 
     @classmethod
     def of(cls, model: nn.Module, batch: RecordedBatch, float_model: nn.Module | None = None) -> "Baseline":
         """Return ``model`` itself, unless its weights are fitted and the float model is given or remembered."""
-        if float_model is None and model in _float_models:
-            float_model = _float_models[model]()
-        if float_model is None:
-            return cls(model)
-        calls = fitted_calls(model, batch)
-        if not calls or (restored := _with_weights_of(unwrap(float_model), model, batch)) is None:
-            return cls(model)
-        uses = Counter(call.name for call in calls)
         with evaluating(model):
+            calls = Survey(model, batch).calls
+            if not any(map(_is_fitted, calls)):
+                return cls(model)
+            if float_model is None and model in _float_models:
+                float_model = _float_models[model]()
+            if float_model is None or (restored := _with_weights_of(unwrap(float_model), model, batch)) is None:
+                return cls(model, notes=(_FITTED_NOTE,))
+            uses = Counter(call.name for call in calls)
             return cls(restored, {call.name: call.operands() for call in calls if uses[call.name] == 1})
 
     def operands(self, call: LayerCall) -> Operands:
@@ -58,15 +59,9 @@ class Baseline:
         return self.fitted.get(call.name) or call.operands()
 
 
-def fitted_calls(model: nn.Module, batch: RecordedBatch) -> list[LayerCall]:
-    """Return the calls of all layers if any has fitted weights, and otherwise none."""
-    with evaluating(model):
-        calls = Survey(model, batch).calls
-        return calls if any(is_fitted(call, call.operands()) for call in calls) else []
-
-
-def is_fitted(call: LayerCall, operands: Operands) -> bool:
-    """Return whether a layer's learned weights lie on their grid already. ``operands`` are its rounded ones."""
+def _is_fitted(call: LayerCall) -> bool:
+    """Return whether a layer's learned weights lie on their grid already."""
+    operands = call.operands()
     if operands.weight_grid is None or not isinstance(base_of(call.parameter), nn.Parameter):
         return False
     weight, bits = call.float_operands().weight, call.quantizer.bitwidth

@@ -67,7 +67,7 @@ class Summary(Tabular):
     notes: tuple[str, ...] = ()
     path: Path | None = None
 
-    def cards(self) -> list[Card]:
+    def rows(self) -> list[Card]:
         f, cards = self.figures, []
         if "float_top1" in f:
             detail = f"{f['float_top1']:.1f} % in float; {f['agreement']:.1f} % agree; {f['snr_db']:.1f} dB"
@@ -98,9 +98,6 @@ class Summary(Tabular):
 
     def heading(self) -> str:
         return self.title + (f", on {self.figures['examples']} examples" if "examples" in self.figures else "")
-
-    def rows(self) -> list[Card]:
-        return self.cards()
 
     def remarks(self) -> tuple[str, ...]:
         return self.notes

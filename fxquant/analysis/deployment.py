@@ -18,12 +18,11 @@ from fxquant.deploy.export.state import with_state
 from fxquant.errors import ConfigError
 from fxquant.runtime import Runner, create_runner
 from fxquant.runtime.onnx_files import input_signatures, load_model, model_files
-from fxquant.utils.batches import arguments, to_device
+from fxquant.utils.batches import Arguments, arguments, to_device
 from fxquant.utils.modules import unwrap
 from fxquant.utils.trees import map_tensors, named_tensors
 
 _ROUNDS, _SECONDS = 50, 2.0
-_Arguments = tuple[tuple[object, ...], dict[str, object]]
 
 
 class Deployment:
@@ -40,10 +39,10 @@ class Deployment:
         self._start = export_copy(self.float_model) if self._updates else None
         self._state: dict[str, np.ndarray] = {}
 
-    def _arguments(self, batch: object) -> _Arguments:
+    def _arguments(self, batch: object) -> Arguments:
         return to_device(arguments(self.float_model.forward, batch), torch.device("cpu"))
 
-    def _feed(self, call: _Arguments) -> dict[str, np.ndarray]:
+    def _feed(self, call: Arguments) -> dict[str, np.ndarray]:
         """Return the file's inputs by name, without its state. The first call also sets the state."""
         args, kwargs = call
         names = [name for name in self.runner.input_names if name not in self._updates]
@@ -81,7 +80,7 @@ class Deployment:
             )
         return [torch.from_numpy(np.concatenate(each))[:count] for each in zip(*parts, strict=True)]
 
-    def _resized(self, batch: object, size: int) -> _Arguments:
+    def _resized(self, batch: object, size: int) -> Arguments:
         """Return the arguments with ``size`` examples, or with as many as the file takes if that is fixed."""
         size = self.batch_size or size
         return map_tensors(lambda x: x[torch.arange(size) % len(x)] if x.dim() else x, self._arguments(batch))

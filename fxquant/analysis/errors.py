@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from fxquant.analysis.baseline import FITTED_NOTE, Baseline, is_fitted
+from fxquant.analysis.baseline import Baseline
 from fxquant.analysis.sensitivity import at_width, layer_costs
 from fxquant.ptq.calibration import Forward
 from fxquant.ptq.core.inspection import RunningProduct, intercepting_products, require_quantizing, unrounded_activations
@@ -76,14 +76,12 @@ def layer_errors(
     alone: dict[str, Agreement] = defaultdict(Agreement)
     accumulated: dict[str, Agreement] = defaultdict(Agreement)
     exact: dict[str, list[Tensor]] = defaultdict(list)
-    output, notes = OutputErrors(), set()
+    output = OutputErrors()
 
     def in_float(product: RunningProduct) -> Tensor:
         call, result = product.call, product.run()
         x = at_width(product.input, call.source, None) if call.source and call.source.quantizing else None
-        alone[call.layer.owner].add(result, product.run(operands := baseline.operands(call), x))
-        if baseline.model is model and is_fitted(call, operands):
-            notes.add(FITTED_NOTE)
+        alone[call.layer.owner].add(result, product.run(baseline.operands(call), x))
         exact[call.name].append(result)
         return result.clone()  # An activation may overwrite it.
 
@@ -103,4 +101,4 @@ def layer_errors(
     total = sum(cost.errors[None] for cost in costs.values()) or 1.0
     errors = {name: costs[name].errors[None] for name in alone}
     layers = (LayerError(name, alone[name], accumulated[name], e / total, decibels(e)) for name, e in errors.items())
-    return LayerErrors(tuple(layers), output, tuple(notes))
+    return LayerErrors(tuple(layers), output, baseline.notes)

@@ -54,7 +54,7 @@ def render_page(model: nn.Module, sample: Sample, errors: LayerErrors, summary: 
         title=summary.title,
         backend=plan.backend,
         measured=f"on {summary.figures['examples']} examples, {how}",
-        cards=summary.cards(),
+        cards=summary.rows(),
         notes=summary.notes,
         chart=error_chart(errors),
         worst=[(numbers[x.name], x.name, f"{x.effect:.0%}", charts[x.name]) for x in worst],

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from fxquant.analysis.baseline import FITTED_NOTE, Baseline, fitted_calls
+from fxquant.analysis.baseline import Baseline
 from fxquant.analysis.hessian import Loss, curvature
 from fxquant.analysis.work import multiply_adds
 from fxquant.errors import ConfigError, unknown
@@ -28,7 +28,7 @@ from fxquant.ptq.calibration import Forward
 from fxquant.ptq.core.error_estimates import Projection
 from fxquant.ptq.core.inspection import (
     LayerCall,
-    ProductInterceptor,
+    ProductMode,
     RunningProduct,
     intercepting_activations,
     intercepting_layers,
@@ -78,10 +78,11 @@ def sensitivity(
         raise unknown("method", method, _METHODS)
     model = require_quantizing(unwrap(model))
     sample = Sample.of(model, batches, forward)
-    baseline = Baseline.of(model, sample.batches[0], float_model)
-    # A Sample comes from quantize, which passes a model with float weights.
-    if baseline.model is model and sample is not batches and fitted_calls(model, sample.batches[0]):
-        logger.warning(FITTED_NOTE)
+    # A Sample comes from quantize or choose_bits, which pass a model with float weights.
+    has_float_weights = sample is batches and float_model is None
+    baseline = Baseline(model) if has_float_weights else Baseline.of(model, sample.batches[0], float_model)
+    for note in baseline.notes:
+        logger.warning(note)
     return layer_costs(baseline, sample, progress, bits, activations, method, loss)
 
 
@@ -147,10 +148,10 @@ def layer_costs(
         if method != "output":
             curvatures = curvature(model, batches, loss, method == "hessian_eigenvalue", progress)
         with torch.inference_mode(False), intercepting_activations(model, on_activation):
-            products = ProductInterceptor()
             for batch in with_progress(batches, "Estimating layer errors", progress):
+                products = ProductMode(on_product)
                 with torch.set_grad_enabled(method == "output"), intercepting_layers(model, products.operands):
-                    with products.handled_by(on_product):
+                    with products:
                         outputs = batch.run(model)
                     projection.backward(outputs, 1 / len(batches))  # Checkpointed code runs its layers again here.
     for cost in costs.values():

@@ -4,7 +4,6 @@ To intercept a product however the model spells it, the layer is given its float
 then recognizes the operation by that weight.
 """
 
-import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -242,37 +241,26 @@ class RunningProduct:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
 
-ProductHandler = Callable[[RunningProduct], Tensor]
-
-
 @contextmanager
-def intercepting_products(model: nn.Module, handle: ProductHandler) -> Iterator[None]:
+def intercepting_products(model: nn.Module, handle: Callable[[RunningProduct], Tensor]) -> Iterator[None]:
     """Let ``handle`` compute every product with weights that ``model`` makes in this thread."""
-    products = ProductInterceptor()
-    with intercepting_layers(model, products.operands), products.handled_by(handle):
+    with ProductMode(handle) as products, intercepting_layers(model, products.operands):
         yield
 
 
-class ProductInterceptor(threading.local):
-    """The two halves of ``intercepting_products``, for passes that run in several threads."""
+class ProductMode(TorchFunctionMode):
+    """Has ``handle`` compute the products whose weights ``operands`` has given out. Each thread needs its own."""
 
-    def handled_by(self, handle: ProductHandler) -> TorchFunctionMode:
-        """Return a context in which ``handle`` computes the products of the calling thread."""
-        self._mode = _ProductMode(handle)
-        return self._mode
+    def __init__(self, handle: Callable[[RunningProduct], Tensor]) -> None:
+        super().__init__()
+        self.handle = handle
+        self.expected: dict[int, tuple[LayerCall, Operands]] = {}  # By the id of the weight.
 
     def operands(self, call: LayerCall) -> Operands:
         """Return the float operands, and expect their product. This is the handler for ``intercepting_layers``."""
         plain = call.detached_operands()
-        self._mode.expected[id(plain.weight)] = call, plain
+        self.expected[id(plain.weight)] = call, plain
         return plain
-
-
-class _ProductMode(TorchFunctionMode):
-    def __init__(self, handle: ProductHandler) -> None:
-        super().__init__()
-        self.handle = handle
-        self.expected: dict[int, tuple[LayerCall, Operands]] = {}  # By the id of the weight.
 
     def __torch_function__(
         self, func: Callable[..., Tensor], types: object, args: Sequence[object] = (), kwargs: Any = None
@@ -296,12 +284,12 @@ class Survey:
         self.activation_shapes: dict[FakeQuantize, set[tuple[int, ...]]] = defaultdict(set)
         self._conv_shapes: set[tuple[int, ...]] = set()  # Of the inputs and results of convolutions.
         self._matmul_shapes: set[tuple[int, ...]] = set()
-        self._model, self._largest_bytes, self._products = model, 1, ProductInterceptor()
+        self._model, self._largest_bytes, self._products = model, 1, ProductMode(self._note_product)
         with (
             evaluating(model),
             intercepting_activations(model, self._note_activation),
             intercepting_layers(model, self._note_call),
-            self._products.handled_by(self._note_product),
+            self._products,
         ):
             batch.run(model)
         self.memory_ratio = self._largest_bytes / max(1, batch.bytes)  # The largest tensor's size over the batch's.

@@ -1,5 +1,6 @@
 """Takes a quantized model and a float copy through their layers side by side, and has a method fit each in turn."""
 
+import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from fxquant.nn.weights import Operands
 from fxquant.ptq.core.inspection import (
     LayerCall,
-    ProductInterceptor,
+    ProductMode,
     RunningProduct,
     Survey,
     in_float,
@@ -28,9 +29,8 @@ from fxquant.utils.progress import with_progress
 from fxquant.utils.snapshots import snapshot
 from fxquant.utils.trees import float_tensors
 
-ProductPairs = Sequence[
-    tuple[RunningProduct, RunningProduct]
-]  # For each batch, a layer's product in the quantized and float model.
+# For each batch, a layer's product in the quantized and in the float model.
+ProductPairs = Sequence[tuple[RunningProduct, RunningProduct]]
 LayerMethod = Callable[[ProductPairs, torch.Generator], None]  # Changes one layer's weight or bias in place.
 _MEMORY = 1_500 << 20  # For the activations of all passes together.
 _SAME_DB = 70  # Two runs of a pass differ only where a kernel is not deterministic.
@@ -65,20 +65,20 @@ class SideBySide:
     @contextmanager
     def running(self, before_product: Callable[[RunningProduct], None]) -> Iterator[Iterator[tuple[Any, list[Any]]]]:
         """Yield an iterator over the keys at which the passes ``pause``, each with the pairs of values left there."""
-        products = ProductInterceptor()
+        thread = threading.local()
 
         def compute(rounds: bool, product: RunningProduct) -> Tensor:
             before_product(product)
             return product.run(product.call.operands() if rounds else None)
 
         def run(one_pass: Pass, rounds: bool) -> None:
-            with products.handled_by(partial(compute, rounds)):
+            with ProductMode(partial(compute, rounds)) as thread.products:
                 one_pass()
 
         passes = [partial(run, each, not index) for pair in self.passes for index, each in enumerate(pair)]
         with (
-            intercepting_layers(self.model, products.operands),
-            intercepting_layers(self.reference, products.operands),
+            intercepting_layers(self.model, lambda call: thread.products.operands(call)),
+            intercepting_layers(self.reference, lambda call: thread.products.operands(call)),
             unrounded_activations(self.reference),
             closing(run_to_pauses(passes, self.interleave)) as pauses,
         ):
