@@ -1,8 +1,7 @@
 """Turns a float model into one that simulates a backend."""
 
 import functools
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import fx, nn
@@ -38,19 +37,7 @@ __all__ = [
 ]
 
 
-@contextmanager
-def _with_autograd() -> Iterator[None]:
-    """Leave inference mode and turn gradients on. Not even an interrupt inside ``no_grad`` leaves them off."""
-    gradients = torch.is_grad_enabled()
-    try:
-        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
-            torch.set_grad_enabled(True)
-            yield
-    finally:
-        torch.set_grad_enabled(gradients)
-
-
-@_with_autograd()
+@torch.inference_mode(False)  # This also turns gradients on, and restores both modes even after an interrupt.
 def prepare_by_platform(
     model: nn.Module,
     deploy_backend: BackendType | Backend | str,
@@ -80,7 +67,7 @@ def prepare_by_platform(
     return model
 
 
-@_with_autograd()
+@torch.inference_mode(False)
 def prepare_for_checkpoint(
     model: nn.Module,
     backend: Backend,
@@ -96,7 +83,7 @@ def prepare_for_checkpoint(
     return model
 
 
-@_with_autograd()
+@torch.inference_mode(False)
 def _prepare_in_place(
     model: nn.Module, backend: Backend, config: Config, custom_tracer: fx.Tracer | None, freeze_bn: bool
 ) -> None:

@@ -55,10 +55,6 @@ class LayerSettings:
     activation: QuantizerSettings
     weight_only: bool = False
 
-    @property
-    def input(self) -> QuantizerSettings | None:
-        return None if self.weight_only else self.activation
-
 
 class Rules:
     """A config, bound to one model and one backend. It holds only names, so copies of the model can share it.

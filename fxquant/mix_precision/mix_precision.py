@@ -3,14 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from fxquant.analysis.precision import cheapest
 from fxquant.analysis.sensitivity import loss_increases, sensitivity
+from fxquant.custom_quantizer.planning.products import is_layer
 from fxquant.errors import ConfigError, unknown
-from fxquant.graph.ops import module_op
-from fxquant.kinds import LAYERS
 from fxquant.ptq.calibration import calibrate
 from fxquant.utils.batches import Labelled, to_device
 from fxquant.utils.modules import copy_model, device_of, unwrap
@@ -43,11 +41,9 @@ def mixprecision_profiling(
     return {name: list(cost.errors.values()) for name, cost in costs.items()}
 
 
-@torch.no_grad()
 def model_size_analysis(model: nn.Module) -> dict[str, int]:
     """Return the number of weights in each convolution and linear layer."""
-    layers = {name: each for name, each in model.named_modules() if (op := module_op(each)) and op.kind in LAYERS}
-    return {name: layer.weight.numel() for name, layer in layers.items()}
+    return {name: each.weight.numel() for name, each in model.named_modules() if is_layer(each)}
 
 
 def mixprecision_bit_selection(

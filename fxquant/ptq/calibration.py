@@ -15,12 +15,8 @@ from fxquant.fake_quantize import FakeQuantize
 from fxquant.nn.parts import outer_links
 from fxquant.nn.ranges import check_finite, is_distributed, quantizers, share_first_step, synchronize
 from fxquant.nn.switches import Switch, SwitchKeeper
-from fxquant.observer import Observer, RangeObserver
-from fxquant.ptq.finalizing import (
-    check_call_selectors,
-    finalize,
-    find_training_sites,
-)
+from fxquant.observer import Observer
+from fxquant.ptq.finalizing import check_call_selectors, finalize, find_training_sites
 from fxquant.utils.batches import run_batch
 from fxquant.utils.modules import evaluating, unwrap
 from fxquant.utils.optimizers import checking_optimizers
@@ -104,7 +100,7 @@ def as_batches(batches: Any) -> Iterable[object]:
 @contextmanager
 def _undone_on_failure(model: nn.Module) -> Iterator[None]:
     """Put all quantizers and observers back as they were if the block raises."""
-    kept = [m for m in model.modules() if isinstance(m, FakeQuantize | Observer | SwitchKeeper | RangeObserver)]
+    kept = [m for m in model.modules() if isinstance(m, FakeQuantize | Observer | SwitchKeeper)]
     attributes = [
         {name: copy.copy(value) if name == "_modules" else value for name, value in vars(m).items()} for m in kept
     ]

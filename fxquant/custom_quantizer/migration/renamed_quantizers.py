@@ -5,6 +5,7 @@ new version of a library can renumber the nodes, or move a layer into another gr
 The quantizer's *roles* stay, such as being the input of the layer "fc". A layer with several calls gives no roles.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -78,16 +79,20 @@ def follow_roles(state: Mapping[str, Tensor], saved: Roles, model: nn.Module, ex
     One quantizer may take over from several. With ``exactly``, all of those must have had the same state; without, it
     takes that of a layer's input. A quantizer that gets no state is left out.
     """
+
+    @functools.cache
+    def state_of(name: str) -> dict[str, Tensor]:
+        return {key.removeprefix(f"{name}."): value for key, value in state.items() if key.startswith(f"{name}.")}
+
     names_by_role = {role: name for name, roles in saved.items() for role in roles}
-    states = _states_of(state, saved)
     made = _make_sites(model, state, names_by_role)
     now, moves = roles_of(model), dict[str, str | None]()
     for name, roles in now.items():
         sources = [names_by_role[role] for role in sorted(roles) if role in names_by_role]
         if name in sources:
             continue
-        usable = [each for each in sources if _can_move(states[each], model.get_submodule(name))]
-        if usable and not (exactly and any(_differ(states[each], states[usable[0]]) for each in sources)):
+        usable = [each for each in sources if _can_move(state_of(each), model.get_submodule(name))]
+        if usable and not (exactly and any(_differ(state_of(each), state_of(usable[0])) for each in sources)):
             moves[name] = usable[0]
         elif name in saved or not exactly:  # The name was another tensor's.
             moves[name] = None
@@ -97,20 +102,8 @@ def follow_roles(state: Mapping[str, Tensor], saved: Roles, model: nn.Module, ex
     stale = {name.rpartition(".")[0] if "@" in name else name for name in moved} | moves.keys()
     prefixes = tuple(f"{name}." for name in stale)
     result = {key: value for key, value in state.items() if not key.startswith(prefixes)}
-    result |= {join(name, key): value for name, old in moves.items() if old for key, value in states[old].items()}
+    result |= {join(name, key): value for name, old in moves.items() if old for key, value in state_of(old).items()}
     return result | {f"{name}._extra_state": places.to_tensor(()) for name in made}
-
-
-def _states_of(state: Mapping[str, Tensor], saved: Roles) -> dict[str, dict[str, Tensor]]:
-    """Return the part of ``state`` that belongs to each of the ``saved`` quantizers."""
-    states: dict[str, dict[str, Tensor]] = {name: {} for name in saved}
-    for key, value in state.items():
-        name = key.rpartition(".")[0]
-        while name and name not in states:
-            name = name.rpartition(".")[0]
-        if name:
-            states[name][key[len(name) + 1 :]] = value
-    return states
 
 
 def _make_sites(model: nn.Module, state: Mapping[str, Tensor], names_by_role: Mapping[Role, str]) -> list[str]:

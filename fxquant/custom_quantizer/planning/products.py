@@ -95,7 +95,7 @@ def plan_product(rules: Rules, product: Product, reason: str | None) -> OpPlan:
         product.kind,
         product.node,
         weight=settings.weight if shape else None,
-        activation=settings.input,
+        activation=None if settings.weight_only else settings.activation,
         axis=product.weight_axis,
         channels=_count_scales(shape, settings.weight.scheme.block_size) if shape else 1,
         weight_owner=product.owner if shape else None,

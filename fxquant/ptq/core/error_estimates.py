@@ -241,9 +241,8 @@ def best_range(quantizer: FakeQuantize, influence: Influence, smoothing: Tensor 
     sums = torch.stack([weights, weights * values, weights * values.square()]).cumsum(1)
     sums = torch.cat([sums.new_zeros(3, 1), sums], 1)
 
-    def between(start: Tensor | None, end: Tensor | None) -> Tensor:
-        upper = sums[:, -1:] if end is None else sums[:, torch.searchsorted(values, end)]
-        return upper if start is None else upper - sums[:, torch.searchsorted(values, start)]
+    def below(point: Tensor) -> Tensor:
+        return sums[:, torch.searchsorted(values, point)]
 
     def squared_distance(moments: Tensor, point: Tensor) -> Tensor:
         return (moments[2] - 2 * point * moments[1] + point.square() * moments[0]).clamp(min=0)
@@ -256,10 +255,10 @@ def best_range(quantizer: FakeQuantize, influence: Influence, smoothing: Tensor 
     scale, zero_point = scheme.fit(lows, highs)
     step = scale.double()
     bottom, top = (scheme.quant_min - zero_point) * step, (scheme.quant_max - zero_point) * step
-    clipping = squared_distance(between(None, bottom), bottom) + squared_distance(between(top, None), top)
+    clipping = squared_distance(below(bottom), bottom) + squared_distance(sums[:, -1:] - below(top), top)
     # A value far below one step is off by its own size, and any other by step / sqrt(12) on average.
-    tiny = between(-step / 12**0.5, step / 12**0.5)
-    rounding = tiny[2] + (between(bottom, top)[0] - tiny[0]).clamp(min=0) * step.square() / 12
+    tiny = below(step / 12**0.5) - below(-step / 12**0.5)
+    rounding = tiny[2] + (below(top) - below(bottom) - tiny)[0].clamp(min=0) * step.square() / 12
     errors = rounding + _clipping_weight(influence) * clipping
     index = errors.argmin()
     return RangeEstimate(errors[index].item() + _weight_error(influence, factor), lows[index], highs[index])

@@ -7,7 +7,7 @@ import functools
 import threading
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -22,7 +22,7 @@ from fxquant.utils.autocast import Autocast, autocasting
 from fxquant.utils.batches import run_arguments
 from fxquant.utils.metrics import OutputErrors
 from fxquant.utils.modules import plain_attributes
-from fxquant.utils.random_state import RandomState
+from fxquant.utils.random_state import RandomState, random_state_kept
 from fxquant.utils.snapshots import is_same, size_of, snapshot
 from fxquant.utils.trees import float_tensors, map_tensors, tensors_in
 
@@ -66,22 +66,6 @@ class StateTracker:
                     original.detach().copy_(value)
                 value = original
             _exchange(self.model, slot, value)
-
-
-@contextmanager
-def installed(model: nn.Module, state: State, generators: RandomState | None = None) -> Iterator[None]:
-    """Give ``model`` a copy of ``state`` and set the generators. Afterwards it has its own objects back, unchanged."""
-    earlier = {slot: _exchange(model, slot, value) for slot, value in snapshot(dict(state)).items()} if state else {}
-    own = generators and RandomState.of(model)
-    try:
-        if generators:
-            generators.apply(model)
-        yield
-    finally:
-        for slot, value in earlier.items():
-            _exchange(model, slot, value)
-        if own:
-            own.apply(model)
 
 
 def _slots(model: nn.Module) -> dict[Slot, object]:
@@ -135,9 +119,19 @@ class RecordedBatch:
         with self.installed(model):
             return self.run_in_present_state(model)
 
-    def installed(self, model: nn.Module) -> AbstractContextManager[None]:
-        """Return a context in which ``model`` is in the recorded state."""
-        return installed(model, self.state, self.generators)
+    @contextmanager
+    def installed(self, model: nn.Module) -> Iterator[None]:
+        """Give ``model`` a copy of the recorded state. Afterwards it has its own objects back, unchanged."""
+        state = snapshot(dict(self.state)) if self.state else {}
+        earlier = {slot: _exchange(model, slot, value) for slot, value in state.items()}
+        try:
+            with random_state_kept(model) if self.generators else nullcontext():
+                if self.generators:
+                    self.generators.apply(model)
+                yield
+        finally:
+            for slot, value in earlier.items():
+                _exchange(model, slot, value)
 
     def run_in_present_state(self, model: nn.Module) -> object:
         """Return the outputs on a copy of the data. If ``forward`` gives a loss at most, return the model's own."""
