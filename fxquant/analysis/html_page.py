@@ -13,6 +13,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from ruamel.yaml import YAML
+from ruamel.yaml.representer import RepresenterError
 from torch import Tensor, nn
 
 from fxquant.analysis.comparison import Summary
@@ -74,7 +75,10 @@ def _advice(model: nn.Module, errors: LayerErrors) -> dict[str, str]:
     share = min(sum(layer.effect for layer in culprits), 0.99)
     writer, text = YAML(typ="safe", pure=True), io.StringIO()
     writer.default_flow_style = False
-    writer.dump(with_layers(get_config(model), {layer.name: {"exclude": True} for layer in culprits}), text)
+    try:
+        writer.dump(with_layers(get_config(model), {layer.name: {"exclude": True} for layer in culprits}), text)
+    except RepresenterError:  # No file can hold this config, so the page offers none.
+        text = io.StringIO()
     return {
         "advice": f"Leaving {len(culprits)} of the {len(errors.layers)} layers in float should take off {share:.0%} "
         f"of the error, or {-10 * math.log10(1 - share):.1f} dB. To keep them quantized, try {training}.",

@@ -96,7 +96,7 @@ def layer_costs(
     loss: Loss | None = None,
 ) -> dict[str, LayerCost]:
     """Return what ``sensitivity`` does, for arguments that have been checked."""
-    model, batches = baseline.model, sample.first(_BYTES)
+    model, batches, bits = baseline.model, sample.first(_BYTES), list(dict.fromkeys(bits))
     costs: dict[str, LayerCost] = defaultdict(LayerCost)
     rounded: dict[str, list[Operands]] = {}  # For each layer, at each width.
     sources: set[FakeQuantize | None] = set()

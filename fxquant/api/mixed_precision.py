@@ -53,4 +53,5 @@ def choose_bits(
         budgets["bit_operations"] = np.outer(work / work.sum(), np.square(bits) / 64), bit_operations
     chosen = cheapest(np.array([[cost.errors[bit] for bit in bits] for cost in costs.values()]), budgets)
     settings = [{f"{role}_qscheme": {"bit": bits[index]} for role in roles} for index in chosen]
-    return with_layers(get_config(prepared), dict(zip(costs, settings, strict=True)))
+    passes = {"extra_passes": config["extra_passes"]} if config and config.get("extra_passes") else {}
+    return with_layers(get_config(prepared) | passes, dict(zip(costs, settings, strict=True)))

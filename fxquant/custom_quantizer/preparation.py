@@ -19,6 +19,7 @@ from fxquant.kinds import LAYERS
 from fxquant.nn import QuantizedLayer
 from fxquant.nn.parts import standalone
 from fxquant.utils.modules import unwrap
+from fxquant.utils.snapshots import snapshot
 
 _ATTRIBUTE = "_fxquant_preparation"
 
@@ -80,9 +81,18 @@ def backend_of(model: nn.Module) -> Backend:
 
 
 def get_config(model: nn.Module) -> dict[str, Any]:
-    """Return the config that a model was prepared with, in plain values that JSON or YAML can hold."""
-    config = preparation_of(model).rules.config.as_dict()
-    return json.loads(json.dumps({key: value for key, value in config.items() if value}))
+    """Return the config that a model was prepared with, less its passes, in plain values that JSON or YAML can hold.
+
+    A section with other values, such as a dtype in ``concrete_args``, is returned as it was given.
+    """
+
+    def plain(section: object) -> object:
+        try:
+            return json.loads(json.dumps(section))
+        except TypeError:
+            return snapshot(section)
+
+    return {key: plain(section) for key, section in preparation_of(model).rules.config.as_dict().items() if section}
 
 
 def get_plan(model: nn.Module) -> Plan:

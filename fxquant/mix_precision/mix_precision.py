@@ -38,7 +38,7 @@ def mixprecision_profiling(
     if (method := _ALGORITHMS[algo]) is None:
         return loss_increases(prepared, lambda: criterion(prepared(inputs), targets), bitwidth_list)
     costs = sensitivity(prepared, batches, bits=bitwidth_list, method=method, loss=lambda y: criterion(y, targets))
-    return {name: list(cost.errors.values()) for name, cost in costs.items()}
+    return {name: [cost.errors[bit] for bit in bitwidth_list] for name, cost in costs.items()}
 
 
 def model_size_analysis(model: nn.Module) -> dict[str, int]:

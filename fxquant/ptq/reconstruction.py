@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fxquant.nn.switches import Switch
 from fxquant.ptq.blockwise.blocks import Block, Values, running_by_blocks
-from fxquant.ptq.blockwise.config import ReconstructionConfig, check_module_names, is_within
+from fxquant.ptq.blockwise.config import ReconstructionConfig, module_filter
 from fxquant.ptq.blockwise.descent import Example, descend
 from fxquant.ptq.blockwise.resume import Journal
 from fxquant.ptq.calibration import Forward
@@ -58,14 +58,14 @@ def ptq_reconstruction(
     modules that it names. The keys of ``config``, all optional, are the fields of ``ReconstructionConfig``.
     """
     settings, fitted = ReconstructionConfig.parse(config), copy_model(unwrap(model)).eval()
-    check_module_names(fitted, modules := graph_module_list or ())
+    is_chosen = module_filter(fitted, graph_module_list)
     Switch(quantize="").apply(fitted)
-    reference, journal = copy_model(require_quantizing(fitted)), Journal(fitted, settings, modules)
+    reference, journal = copy_model(require_quantizing(fitted)), Journal(fitted, settings, graph_module_list or ())
     sample = Sample.of(fitted, journal.reading(cali_data, forward), forward, settings.memory_mib * 2**20 / 4)
     journal.restore()
     survey = Survey(fitted, sample.batches[0])
     layers = survey.fittable_layers()
-    layers = {name for name in layers - settings.excluded(layers) if is_within(name, modules)} - set(journal.fitted)
+    layers = set(filter(is_chosen, layers)) - settings.excluded(layers) - set(journal.fitted)
     # While a block is fitted, memory holds both models' inputs, the targets, and the tensors that skip the block.
     batches = sample.first(settings.memory_mib * 2**20 / (4 * survey.memory_ratio))
     with evaluating(fitted), evaluating(reference):

@@ -40,6 +40,28 @@ def test_profiling_tells_a_layers_own_error_from_inherited_error():
     alone, together = (profiling(prepared, [smooth(8)], kind) for kind in ("standalone", "interaction"))
     assert alone["stem.0"] < 0.95 and alone["first.0"] > 0.999 > together["first.0"]
     assert list(profiling(prepared, [smooth(8)], module_list=["first"])) == ["first.0"]
+    assert list(profiling(nn.DataParallel(prepared), [smooth(8)], module_list=["first"])) == ["first.0"]
+    assert list(profiling(prepared, [smooth(8)], module_list=[""])) == list(alone)
+
+
+def test_a_width_that_is_listed_twice_is_counted_once():
+    prepared, data = calibrated(lively(Residual()), "qdq"), [smooth(8)]
+    assert fxquant.sensitivity(prepared, data, bits=(4, 8, 4)) == fxquant.sensitivity(prepared, data, bits=(4, 8))
+
+
+def test_a_config_may_hold_code_and_values_that_json_cannot(tmp_path):
+    class Casts(nn.Sequential):
+        def forward(self, x, dtype=torch.float32):
+            return self[2](self[1](self[0](x.to(dtype))))
+
+    model, data = Casts(*(nn.Linear(8, 8) for _ in range(3))), torch.randn(32, 8).split(8)
+    given = {"concrete_args": {"dtype": torch.float32}, "extra_passes": [lambda graph: None]}
+    chosen = fxquant.choose_bits(model, data, "qdq", given, size_mib=1)
+    assert chosen == given | {"layers": {name: {"w_qscheme": {"bit": 8}} for name in "012"}}
+    quantized = fxquant.quantize(model, data, "qdq", given | {"layers": {"2": {"w_qscheme": {"bit": 2}}}})
+    assert fxquant.get_config(quantized)["concrete_args"] == given["concrete_args"]
+    page = fxquant.report(model, quantized, data, tmp_path / "report.html").path.read_text("utf-8")
+    assert "Leaving 1 of the 3 layers in float" in page and "config.yaml" not in page
 
 
 @pytest.mark.parametrize("method", ["hessian", "hessian_eigenvalue"])

@@ -65,6 +65,13 @@ def test_mqbench_config_with_exclusions():
     assert not torch.equal(result.conv.weight, prepared.conv.weight)
 
 
+def test_the_empty_module_name_stands_for_the_whole_model():
+    prepared, data = calibrated(lively(Residual()), "academic", LOW), smooth(32).split(16)
+    whole, named = (ptq_reconstruction(prepared, data, {"max_count": 0}, names) for names in (None, [""]))
+    assert not torch.equal(named.conv.weight, prepared.conv.weight)
+    torch.testing.assert_close(named.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
 def test_an_interrupted_run_resumes_to_the_same_result(tmp_path):
     prepared, data, path = calibrated(Mobile(), "qdq", LOW), smooth(32).split(16), tmp_path / "progress"
     whole = reconstructed(prepared, data, max_count=10)

@@ -1,11 +1,12 @@
 """The settings of a reconstruction, under MQBench's names."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import nn
 
+from fxquant.custom_quantizer.rules import is_under
 from fxquant.errors import ConfigError, suggest, unknown
 from fxquant.observer.base import check_option
 from fxquant.utils.logger import logger
@@ -62,13 +63,9 @@ class ReconstructionConfig:
         return found
 
 
-def check_module_names(model: nn.Module, names: Collection[str]) -> None:
-    """Raise if one of ``names`` is no submodule of ``model``."""
+def module_filter(model: nn.Module, names: Collection[str] | None) -> Callable[[str], bool]:
+    """Return a test of whether a layer is, or lies in, one of the named modules. Without names, every layer does."""
     known = dict(model.named_modules())
-    for name in set(names) - known.keys():
+    for name in set(names or ()) - known.keys():
         raise unknown("module", name, known)
-
-
-def is_within(layer: str, modules: Collection[str]) -> bool:
-    """Return whether a layer is, or lies in, one of ``modules``. An empty list stands for the whole model."""
-    return not modules or any(f"{layer}.".startswith(f"{name}.") for name in modules)
+    return lambda layer: not names or any(is_under(layer, name) for name in names)
