@@ -85,7 +85,8 @@ class QuantizeScheme:
         return scale, (-low / scale).round().clamp(0, self.quant_max)
 
     def grid(self, scale: Tensor, zero_point: Tensor, axis: int | None) -> "Grid":
-        return Grid(scale, zero_point, self.quant_min, self.quant_max, axis, self.number, 0, self.ties_up)
+        low, high = self.format.code_range(self.bit, self.signed, self.symmetric_range)
+        return Grid(scale, zero_point, low, high, axis, self.number, 0, self.ties_up)
 
     def __str__(self) -> str:
         traits = [f"{'int' if self.signed else 'uint'}{self.bit}"]

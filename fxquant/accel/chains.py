@@ -34,8 +34,14 @@ ADDITIONS = {"add": operator.add, "iadd": operator.iadd}
 ACTIVATIONS: dict[type, str] = {nn.ReLU: "relu", nn.ReLU6: "relu6", nn.SiLU: "silu", nn.Hardswish: "hardswish"}
 BOUNDS = {None: (-math.inf, math.inf), "relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
 Activation = Tensor | str
-# The function that runs the steps. It takes the other operand of the addition, or None if there is no addition.
-Finish = Callable[[object], Tensor | Codes]
+
+
+class Started(NamedTuple):
+    """A layer's result, the steps that remain, and the function that takes both and the addition's other operand."""
+
+    y: Tensor
+    steps: Tail
+    finish: Callable[[Tensor, Tail, object], Tensor | Codes]
 
 
 class Fused(NamedTuple):
@@ -50,13 +56,13 @@ class Fused(NamedTuple):
 @lowerable
 def start_chain(
     layer: QuantizedLayer, x: Tensor | Codes, source: FakeQuantize | None, steps: Tail, feeds_chains: bool
-) -> Finish:
+) -> Started:
     """Run the layer. If only other chains read the result, as ``feeds_chains`` says, that may be ``Codes``."""
-    return functools.partial(run_tail, layer(as_float(x), planned=True, source=source), steps)
+    return Started(layer(as_float(x), planned=True, source=source), steps, run_tail)
 
 
-def finish_chain(finish: Finish, other: object = None) -> Tensor | Codes:
-    return finish(other)
+def finish_chain(started: Started, other: object = None) -> Tensor | Codes:
+    return started.finish(started.y, started.steps, other)
 
 
 def as_float(x: Tensor | Codes) -> Tensor:

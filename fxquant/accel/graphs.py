@@ -21,6 +21,7 @@ from fxquant.utils.lowering import lowers
 
 GraphPass = Callable[[Region], None]
 CONVERTS_LAYOUT = "converts_layout"  # The key in the meta of a node that makes a layer's input channels-last.
+READS_SHAPES = "reads_shapes"  # The key in the meta of a node that may be given a ``Started`` in place of a tensor.
 _PASSES: list[GraphPass] = []
 
 
@@ -31,9 +32,11 @@ def graph_pass(function: GraphPass) -> GraphPass:
 
 
 def module_node(node: fx.Node) -> fx.Node | None:
-    """Return a new node that fetches the module that ``node`` calls, or None if it calls no module."""
-    with node.graph.inserting_before(node):
-        return node.graph.create_node("get_attr", node.target) if node.op == "call_module" else None
+    """Return the node that fetches the module that ``node`` calls, or None if it calls no module."""
+    if node.op == "call_module" and "module_node" not in node.meta:
+        with node.graph.inserting_before(node):
+            node.meta["module_node"] = node.graph.create_node("get_attr", node.target)
+    return node.meta.get("module_node")
 
 
 def call_after(node: fx.Node, function: Callable[..., object]) -> None:
@@ -71,8 +74,8 @@ def _starts_chain(region: Region, node: fx.Node) -> bool:
 def _steps_after(region: Region, node: fx.Node, taken: set[fx.Node]) -> dict[fx.Node, str]:
     """Return the nodes of the chain that starts at ``node``, each with its role."""
     steps: dict[fx.Node, str] = {}
-    while len(node.users) == 1 and steps.get(node) != "round":
-        (reader,) = node.users
+    while len(readers := [x for x in node.users if READS_SHAPES not in x.meta]) == 1 and steps.get(node) != "round":
+        (reader,) = readers
         role = None if reader in taken else _role(region, reader, node)
         if role is None or (role in ADDITIONS and ADDITIONS.keys() & steps.values()):
             break
@@ -117,4 +120,5 @@ def _replace_chain(layer: fx.Node, steps: dict[fx.Node, str], feeds_chains: bool
         finish = graph.call_function(finish_chain, (start, *(each for each in others if each not in nodes)))
     nodes[-1].replace_all_uses_with(finish)
     for node in reversed(nodes):
+        node.replace_all_uses_with(start)
         graph.erase_node(node)

@@ -11,14 +11,20 @@ def is_dense(x: Tensor) -> bool:
 
 def is_channels_last(x: Tensor) -> bool:
     """Return whether ``x`` is dense and channels-last. With one channel or one position, only its strides tell."""
-    return x.is_contiguous(memory_format=torch.channels_last) and x.stride(1) == 1 and x.stride(3) == x.shape[1]
+    return x.is_contiguous(memory_format=torch.channels_last) and x.stride()[1::2] == (1, x.shape[1])
 
 
 def has_channels_innermost(x: Tensor) -> bool:
     """Return whether a convolution with ``x`` as an operand gives a channels-last result."""
-    if x.dim() != 4 or x.stride(1) == 0 or x.stride(1) == x.stride(2) * x.shape[2]:
+    stride, size = x.stride(), x.shape
+    if len(size) != 4 or stride[1] in (0, stride[2] * size[2]):
         return False
-    return all(x.stride(inner) * x.shape[inner] <= x.stride(outer) for inner, outer in ((1, 3), (3, 2), (2, 0)))
+    return all(stride[inner] * size[inner] <= stride[outer] for inner, outer in ((1, 3), (3, 2), (2, 0)))
+
+
+def in_layout(x: Tensor, layout: torch.memory_format) -> Tensor:
+    """Return ``x`` with the strides of ``layout``. With one channel or one position, ``contiguous`` changes none."""
+    return x.contiguous(memory_format=layout).to(memory_format=layout)
 
 
 def dense_view(tensor: Tensor, like: Tensor, columns: int) -> Tensor:

@@ -1,12 +1,10 @@
 """In evaluation, the residual addition, the activation and the rounding overwrite a layer's result in one pass."""
 
-import functools
-
 import torch.nn.functional as F
 from torch import Tensor
 
 from fxquant.accel import chains
-from fxquant.accel.chains import Activation, Finish, Tail, activated, for_kernel
+from fxquant.accel.chains import Activation, Started, Tail, activated, for_kernel
 from fxquant.accel.codes import Codes
 from fxquant.accel.compiler import Kernel
 from fxquant.accel.layouts import dense_view
@@ -23,10 +21,10 @@ def applies(layer: QuantizedLayer, x: Tensor | Codes, source: FakeQuantize | Non
 
 
 @lowers(chains.start_chain, when=applies)
-def _start(layer: QuantizedLayer, x: Tensor | Codes, source: FakeQuantize, steps: Tail, feeds_chains: bool) -> Finish:
+def _start(layer: QuantizedLayer, x: Tensor | Codes, source: FakeQuantize, steps: Tail, feeds_chains: bool) -> Started:
     inputs = LayerInputs(chains.as_float(x), layer.weight, layer.bias, source)
     y = layer.product(inputs.x, layer.folded_operands(inputs), None, None)
-    return functools.partial(_finish, y, chains.with_own_activation(layer, steps))
+    return Started(y, chains.with_own_activation(layer, steps), _finish)
 
 
 @lowers(chains.finish_evaluation, when=lambda *_: applies.enabled)

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxquant.accel import chains, recomputation
-from fxquant.accel.chains import Activation, Finish, Fused, Tail, activated, for_kernel, run_tail
+from fxquant.accel.chains import Activation, Fused, Started, Tail, activated, for_kernel, run_tail
 from fxquant.accel.codes import decode, encode, has_codes
 from fxquant.accel.compiler import LONG_SUM, BackwardKernel, Kernel
 from fxquant.accel.conditions import may_skip
@@ -42,21 +42,21 @@ def applies(layer: QuantizedLayer, x: object, *others: object) -> bool:
 
 
 @lowers(chains.start_chain, when=applies)
-def _start(layer: QuantizedLayer, x: Tensor, source: FakeQuantize | None, steps: Tail, feeds_chains: bool) -> Finish:
+def _start(layer: QuantizedLayer, x: Tensor, source: FakeQuantize | None, steps: Tail, feeds_chains: bool) -> Started:
     y = layer.before_training_bn(LayerInputs(x, layer.weight, layer.bias, source))
     norm = layer.bn
     if not (isinstance(norm, nn.BatchNorm2d) and chains.fits_kernel(y)):
-        return functools.partial(run_tail, layer.activate_(layer.after_operation(y)), steps)
+        return Started(layer.activate_(layer.after_operation(y)), steps, run_tail)
     assert norm.momentum is not None and norm.num_batches_tracked is not None
     with torch.no_grad():  # Not when the chain finishes, since the BN may be called again before that.
         statistics = torch.batch_norm_update_stats(y, norm.running_mean, norm.running_var, norm.momentum)
         norm.num_batches_tracked.add_(1)
 
-    def finish(other: object) -> Tensor:
-        fused, rest = chains.split_steps(chains.with_own_activation(layer, steps), y, other)
+    def finish(y: Tensor, steps: Tail, other: object) -> Tensor:
+        fused, rest = chains.split_steps(steps, y, other)
         return run_tail(_norm_and_round(y, norm, *statistics, fused, layer.output_factor), rest, other)
 
-    return finish
+    return Started(y, chains.with_own_activation(layer, steps), finish)
 
 
 class _Settings(NamedTuple):

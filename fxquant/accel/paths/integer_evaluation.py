@@ -1,13 +1,12 @@
 """In evaluation, convolutions run on INT8 kernels that also activate and round, and hand each other 8-bit codes."""
 
-import functools
 import math
 
 import torch
 from torch import Tensor
 
 from fxquant.accel import chains, int8
-from fxquant.accel.chains import BOUNDS, Finish, Tail
+from fxquant.accel.chains import BOUNDS, Started, Tail
 from fxquant.accel.codes import Codes, encode, has_codes, highest_code, unsigned_grid
 from fxquant.accel.int8 import Epilogue
 from fxquant.accel.products import geometry_of
@@ -28,7 +27,7 @@ def applies(layer: QuantizedLayer, x: Tensor | Codes, source: FakeQuantize | Non
 
 
 @lowers(chains.start_chain, when=applies)
-def _start(layer: QuantizedLayer, x: Tensor | Codes, source: FakeQuantize, steps: Tail, feeds_chains: bool) -> Finish:
+def _start(layer: QuantizedLayer, x: Tensor | Codes, source: FakeQuantize, steps: Tail, feeds_chains: bool) -> Started:
     operands = layer.operands(layer.weight, layer.bias, source, None, None, fold=True)
     (_, _, activation, quantizer), rest = chains.split_steps(chains.with_own_activation(layer, steps))
     rounding = None
@@ -40,9 +39,8 @@ def _start(layer: QuantizedLayer, x: Tensor | Codes, source: FakeQuantize, steps
     if y is None:  # An operand holds NaN.
         return reference_of(chains.start_chain)(layer, x, source, steps, feeds_chains)
     if rounding is not None:  # The quantizer is always the last step.
-        result = Codes(y, *grid)
-        return lambda _: result
-    return functools.partial(chains.finish_evaluation, y, rest if quantizer is None else (("round", quantizer),))
+        return Started(y, (), lambda codes, *_: Codes(codes, *grid))
+    return Started(y, rest if quantizer is None else (("round", quantizer),), chains.finish_evaluation)
 
 
 def _float_epilogue(activation: str | None) -> Epilogue:

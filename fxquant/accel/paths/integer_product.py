@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fxquant.accel import int8
 from fxquant.accel.codes import Codes, decode, encode
-from fxquant.accel.layouts import has_channels_innermost, is_channels_last
+from fxquant.accel.layouts import has_channels_innermost, in_layout, is_channels_last
 from fxquant.accel.products import geometry_of, is_float32_product, with_backward
 from fxquant.accel.recomputation import Recomputation, recomputation_of
 from fxquant.accel.registry import fast_path
@@ -46,7 +46,7 @@ def _product(layer: QuantizedLayer, x: Tensor, operands: Operands, source: FakeQ
     if codes is None or not isinstance(y, Tensor):  # An operand holds NaN.
         return layer.compute(x, weight, operands.bias, None)
     if not (is_linear or is_channels_last(x) or has_channels_innermost(x) or has_channels_innermost(weight)):
-        y = y.contiguous()
+        y = in_layout(y, torch.contiguous_format)
     # Recomputing a tensor from another that is itself recomputed is slow.
     if recomputation is None or isinstance(recomputation.inputs[0], Recomputation):
         recomputation = Recomputation(decode, codes)
