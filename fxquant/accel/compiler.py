@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from fxquant.accel.registry import fast_path
+from fxquant.utils import lowering
 from fxquant.utils.logger import logger
-from fxquant.utils.lowering import kernel_mode
 
 _Arguments = tuple[object, ...]
 _Graph = Callable[..., Sequence[Tensor]]
@@ -26,7 +26,7 @@ def worth_compiling(kernel: "Kernel[Any]", x: Tensor, as_vector: bool) -> bool:
     """Return whether to run the compiled form of ``kernel`` on ``x``. Asking counts ``x`` as work done."""
     if torch.is_grad_enabled():  # A backward pass that is itself being differentiated.
         return False
-    mode = kernel_mode()
+    mode = lowering.kernel_mode
     if mode == "eager" or torch.compiler.is_compiling() or not Kernel.compiler_works:
         return False
     least = _MIN_FIRST_INPUT if not kernel._shortcuts else LONG_SUM + 1 if as_vector else _MIN_INPUT

@@ -3,7 +3,7 @@
 import functools
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.nn import QuantizedLayer
@@ -17,13 +17,6 @@ _LARGEST_UNROUNDED_WEIGHT = 1 << 17  # In calibration, folding a larger one agai
 @functools.cache
 def has_onednn() -> bool:
     return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-
-
-def trains_on_cpu(x: object) -> bool:
-    """Return whether ``x`` is a plain CPU tensor that needs a gradient, outside autocast and any tracer."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"):
-        return False
-    return type(x) is Tensor and x.requires_grad and x.is_cpu
 
 
 def may_skip(module: nn.Module) -> bool:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxquant.accel.conditions import may_skip
-from fxquant.accel.recomputation import Recomputation, SavingContext, StandIn, restore, save, stand_in
+from fxquant.accel.recomputation import Recomputation, SavingContext, restore, save, stand_in
 from fxquant.nn import QuantizedLayer
 from fxquant.nn.weights import Operands
 from fxquant.utils.lowering import lowerable
@@ -94,7 +94,7 @@ class _Product(torch.autograd.Function):
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        options: tuple[Tensor, Geometry, StandIn | None, StandIn | None],
+        options: tuple[Tensor, Geometry, Recomputation | None, Recomputation | None],
     ) -> Tensor:
         y, ctx.state, for_x, for_weight = options
         save(ctx, for_x or x, for_weight or weight)

@@ -17,24 +17,20 @@ from fxquant.fake_quantize.rounding import Context
 
 MIN_ELEMENTS = 1 << 17  # Recomputing fewer elements than this costs more in calls than the memory is worth.
 _RECOMPUTATIONS = WeakIdKeyDictionary()
+type _Item = Tensor | Recomputation | None
 
 
 class Recomputation(NamedTuple):
     function: Callable[..., Tensor]
-    inputs: "tuple[Tensor | Recomputation | None, ...]"
-
-
-class StandIn(NamedTuple):
-    """What an autograd function saves in place of a tensor."""
-
-    recomputation: Recomputation
-    link: Tensor  # Zeros in no memory. Added to the recomputed tensor, they connect it for second derivatives.
+    inputs: tuple[_Item, ...]
+    # Only in a stand-in: zeros in no memory. Added to the recomputed tensor, they connect it for second derivatives.
+    link: Tensor | None = None
 
 
 class SavingContext[State](Context[State], Protocol):
     """The ``ctx`` of an autograd function that uses ``save`` and ``restore``."""
 
-    saved_items: list[StandIn | None]  # Without their tensors, which autograd holds.
+    saved_items: tuple[Recomputation | None, ...]  # Without their tensors, which autograd holds.
 
 
 def is_large_float(x: Tensor) -> bool:
@@ -44,7 +40,7 @@ def is_large_float(x: Tensor) -> bool:
     return x.numel() >= MIN_ELEMENTS and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
 
 
-def recomputable(result: Tensor, function: Callable[..., Tensor], *inputs: Tensor | Recomputation | None) -> Tensor:
+def recomputable(result: Tensor, function: Callable[..., Tensor], *inputs: _Item) -> Tensor:
     """Note that ``function(*inputs)`` gives ``result`` again, and return ``result``."""
     if result.requires_grad and is_large_float(result):
         _RECOMPUTATIONS[result] = result._version, Recomputation(function, inputs)
@@ -76,56 +72,48 @@ class StraightThrough(torch.autograd.Function):
         return grad, None
 
 
-def stand_in(x: Tensor | None, recomputation: Recomputation | None = None) -> StandIn | None:
+def stand_in(x: Tensor | None, recomputation: Recomputation | None = None) -> Recomputation | None:
     """Return what an autograd function may save in place of ``x``. Call this before that function, not inside it."""
     if x is None or (recomputation := recomputation or recomputation_of(x)) is None:
         return None
-    return StandIn(recomputation, StraightThrough.apply(x, (_zero(x.dtype, x.device).expand(x.shape),)))
+    link = StraightThrough.apply(x, (_zero(x.dtype, x.device).expand(x.shape),))
+    return Recomputation(recomputation.function, recomputation.inputs, link)
 
 
-def save[State](ctx: SavingContext[State], *items: Tensor | StandIn | None) -> None:
+def save[State](ctx: SavingContext[State], *items: _Item) -> None:
     """Do what ``ctx.save_for_backward`` does, for tensors and stand-ins."""
     tensors: list[Tensor | None] = []
-    ctx.saved_items = []
-    for item in items:
-        if isinstance(item, StandIn):
-            ctx.saved_items.append(StandIn(_move_tensors(item.recomputation, tensors), item.link))
-        else:
-            ctx.saved_items.append(None)
-            tensors.append(item)
+    ctx.saved_items = _move_tensors(items, tensors)
     ctx.save_for_backward(*tensors)
 
 
-def _move_tensors(recomputation: Recomputation, tensors: list[Tensor | None]) -> Recomputation:
-    """Append the inputs of a recomputation to ``tensors``, and return it with None in their place."""
-    inputs: list[Recomputation | None] = []
-    for each in recomputation.inputs:
-        if isinstance(each, Recomputation):
-            inputs.append(_move_tensors(each, tensors))
+def _move_tensors(items: Sequence[_Item], tensors: list[Tensor | None]) -> tuple[Recomputation | None, ...]:
+    """Append the tensors among ``items`` and their inputs to ``tensors``, and return the items with None for each."""
+    kept: list[Recomputation | None] = []
+    for item in items:
+        if isinstance(item, Recomputation):
+            kept.append(Recomputation(item.function, _move_tensors(item.inputs, tensors), item.link))
         else:
-            inputs.append(None)
-            tensors.append(each)
-    return Recomputation(recomputation.function, tuple(inputs))
+            kept.append(None)
+            tensors.append(item)
+    return tuple(kept)
 
 
 def restore[State](ctx: SavingContext[State]) -> list[Tensor]:
     """Return the items that ``save`` was given, with each stand-in recomputed."""
-    saved, results = iter(ctx.saved_tensors), []
-    for item in ctx.saved_items:
-        if item is None:
+    return _recompute(ctx.saved_items, iter(ctx.saved_tensors))
+
+
+def _recompute(items: Sequence[_Item], saved: Iterator[Tensor]) -> list[Tensor]:
+    results = []
+    for item in items:
+        if not isinstance(item, Recomputation):
             results.append(next(saved))
             continue
         with torch.no_grad():
-            tensor = _recompute(item.recomputation, saved)
-        results.append(tensor + item.link if torch.is_grad_enabled() else tensor)
+            tensor = item.function(*_recompute(item.inputs, saved))
+        results.append(tensor + item.link if item.link is not None and torch.is_grad_enabled() else tensor)
     return results
-
-
-def _recompute(recomputation: Recomputation, saved: Iterator[Tensor]) -> Tensor:
-    inputs = [
-        _recompute(each, saved) if isinstance(each, Recomputation) else next(saved) for each in recomputation.inputs
-    ]
-    return recomputation.function(*inputs)
 
 
 def gradients_of(

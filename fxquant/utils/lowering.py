@@ -17,7 +17,7 @@ from fxquant.errors import unknown
 _KERNEL_MODES = ("auto", "compiled", "eager")
 
 acceleration = True  # Set it by ``set_acceleration``.
-_kernel_mode = "auto"
+kernel_mode = "auto"  # Set it by ``set_kernel_mode``.
 
 
 def set_acceleration(enabled: bool) -> None:
@@ -33,14 +33,10 @@ def is_accelerated() -> bool:
 
 def set_kernel_mode(mode: str) -> None:
     """Choose "auto" (compile in long jobs), "compiled" (compile at first use) or "eager" (never compile)."""
-    global _kernel_mode
+    global kernel_mode
     if mode not in _KERNEL_MODES:
         raise unknown("kernel mode", mode, _KERNEL_MODES)
-    _kernel_mode = mode
-
-
-def kernel_mode() -> str:
-    return _kernel_mode
+    kernel_mode = mode
 
 
 set_kernel_mode(os.environ.get("FXQUANT_KERNELS", "auto"))

@@ -19,7 +19,7 @@ from fxquant.accel.codes import decode, encode, has_codes
 from fxquant.accel.compiler import LONG_SUM, BackwardKernel, Kernel
 from fxquant.accel.conditions import may_skip
 from fxquant.accel.layouts import dense_view, shaped_like
-from fxquant.accel.recomputation import SavingContext, StandIn, recomputable
+from fxquant.accel.recomputation import Recomputation, SavingContext, recomputable
 from fxquant.accel.registry import fast_path
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.fake_quantize.rounding import fake_quantize, gradients, learned_gradient, rounded
@@ -111,7 +111,7 @@ class _NormAndRound(torch.autograd.Function):
         summand: Tensor | None,
         learned: Tensor | None,
         settings: _Settings,
-        saved: tuple[StandIn | None, list[Tensor]],
+        saved: tuple[Recomputation | None, list[Tensor]],
     ) -> Tensor:
         ctx.state, (for_summand, (mean, inverse_std, *vectors)) = settings, saved
         sign = None if learned is None else learned.sign()

@@ -8,8 +8,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from fxquant.accel import recomputation
 from fxquant.accel.conditions import may_skip, only_rounds
-from fxquant.accel.recomputation import SavingContext, StandIn, gradients_of, is_large_float, restore, save, stand_in
+from fxquant.accel.recomputation import Recomputation, SavingContext, is_large_float, stand_in
 from fxquant.accel.registry import fast_path
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.fake_quantize.rounding import fake_quantize
@@ -17,6 +18,7 @@ from fxquant.nn.attention import AttentionOptions, attend
 from fxquant.utils.lowering import lowers, reference_of
 
 _Function = Callable[..., Tensor]
+_StandIns = list[Recomputation | None]
 
 
 @fast_path("recomputed_attention")
@@ -30,15 +32,16 @@ class _Recomputed(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: SavingContext[_Function], function: _Function, stand_ins: list[StandIn | None], *inputs: Tensor | None
+        ctx: SavingContext[_Function], function: _Function, stand_ins: _StandIns, *inputs: Tensor | None
     ) -> Tensor:
         ctx.state = function
-        save(ctx, *(instead or each for instead, each in zip(stand_ins, inputs, strict=True)))
+        recomputation.save(ctx, *(instead or each for instead, each in zip(stand_ins, inputs, strict=True)))
         return function(*inputs)
 
     @staticmethod
     def backward(ctx: SavingContext[_Function], grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *gradients_of(ctx.state, restore(ctx), ctx.needs_input_grad[2:], grad)
+        inputs = recomputation.restore(ctx)
+        return None, None, *recomputation.gradients_of(ctx.state, inputs, ctx.needs_input_grad[2:], grad)
 
 
 @lowers(attend, when=applies)

@@ -5,7 +5,8 @@ import functools
 import torch
 from torch import Tensor
 
-from fxquant.accel.recomputation import SavingContext, StandIn, is_large_float, recomputable, restore, save, stand_in
+from fxquant.accel import recomputation
+from fxquant.accel.recomputation import Recomputation, SavingContext, is_large_float, recomputable, stand_in
 from fxquant.accel.registry import fast_path
 from fxquant.fake_quantize import rounding
 from fxquant.scheme import Grid
@@ -22,14 +23,16 @@ def applies(x: Tensor, grid: Grid, learned: object = None, gradient_scale: float
 
 class _RoundRecomputed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: SavingContext[_State], x: Tensor, learned: Tensor | None, for_x: StandIn, state: _State) -> Tensor:
+    def forward(
+        ctx: SavingContext[_State], x: Tensor, learned: Tensor | None, for_x: Recomputation, state: _State
+    ) -> Tensor:
         grid, _ = ctx.state = state
-        save(ctx, for_x, None if learned is None else learned.sign(), grid.scale, grid.zero_point)
+        recomputation.save(ctx, for_x, None if learned is None else learned.sign(), grid.scale, grid.zero_point)
         return rounding.round_values(x, grid)
 
     @staticmethod
     def backward(ctx: SavingContext[_State], grad: Tensor) -> tuple[Tensor | None, ...]:
-        (grid, gradient_scale), (x, sign, *_) = ctx.state, restore(ctx)
+        (grid, gradient_scale), (x, sign, *_) = ctx.state, recomputation.restore(ctx)
         grad, grad_scale = rounding.round_gradients(x.detach(), grid, grad)
         return grad, rounding.learned_gradient(grad_scale, sign, gradient_scale), None, None
 
@@ -41,5 +44,5 @@ def _round(
     again = functools.partial(rounding.round_values, grid=grid)
     if clips and (for_x := stand_in(x)):
         y = _RoundRecomputed.apply(x, learned, for_x, (grid, gradient_scale))
-        return recomputable(y, again, for_x.recomputation)
+        return recomputable(y, again, for_x)
     return recomputable(reference_of(rounding.fake_quantize)(x, grid, learned, gradient_scale, clips), again, x)
