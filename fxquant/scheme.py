@@ -123,8 +123,11 @@ class Grid:
     def format(self) -> NumberFormat:
         return FORMATS[self.number]
 
-    def trained_by(self, surrogate: Tensor) -> "Grid":
-        """Return the same grid, whose scale passes its gradient to ``surrogate``."""
+    def trained_by(self, learned: Tensor | None, gradient_scale: float) -> "Grid":
+        """Return the same grid, whose scale passes its gradient, times ``gradient_scale``, to ``learned.abs()``."""
+        if learned is None:
+            return self
+        surrogate = learned.abs() * gradient_scale
         return replace(self, scale=self.scale + (surrogate - surrogate.detach()).reshape(self.scale.shape))
 
     def broadcast(self, rank: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -137,14 +140,10 @@ class Grid:
             values.repeat_interleave(self.block_size, self.axis) if self.block_size else along(values, self.axis, rank)
         )
 
-    def nearest(self, steps: Tensor) -> Tensor:
-        """Return the value of the format that is nearest to each of ``steps``, which lie within its range."""
-        return self.format.nearest(steps, self)
-
     def codes(self, x: Tensor) -> Tensor:
         """Return the code of each element of ``x``: int32, or float for the formats that are not integers."""
         scale, low, high = self.broadcast(x.dim())
-        codes = self.nearest((x / scale).clamp(low, high)) + self._spread(self.zero_point, x.dim())
+        codes = self.format.nearest((x / scale).clamp(low, high), self) + self._spread(self.zero_point, x.dim())
         return codes.to(torch.int32) if self.format.is_integer else codes
 
 

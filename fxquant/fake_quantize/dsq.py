@@ -24,7 +24,7 @@ class DSQFakeQuantize(LearnableFakeQuantize):
         rounded = fake_quantize(x.detach(), grid)
         if not torch.is_grad_enabled():
             return rounded
-        scale, low, high = grid.trained_by(learned.abs() * gradient_scale).broadcast(x.dim())
+        scale, low, high = grid.trained_by(learned, gradient_scale).broadcast(x.dim())
         alpha = with_gradient_of(self.alpha.clamp(0.01, 0.5), self.alpha * gradient_scale)[0]
         steps = (x / scale).clamp(low, high)
         below = steps.detach().floor().clamp(max=high - 1)

@@ -37,7 +37,7 @@ class LSQPlusFakeQuantize(LearnableFakeQuantize):
         rounded = fake_quantize(x.detach(), grid)
         if not torch.is_grad_enabled():
             return rounded
-        scale = along(grid.trained_by(learned.abs() * gradient_scale).scale, self.axis, x.dim())
+        scale = along(grid.trained_by(learned, gradient_scale).scale, self.axis, x.dim())
         offset = along(with_gradient_of(-grid.zero_point * grid.scale, self.beta * gradient_scale), self.axis, x.dim())
         steps = (x - offset) / scale
         codes = steps.detach().round()

@@ -17,8 +17,7 @@ class PACTFakeQuantize(FakeQuantize):
 
     def __init__(self, observer: Observer, *, alpha: float = torch.inf) -> None:
         super().__init__(observer)
-        check_option("alpha", alpha, 1e-9, torch.inf)
-        self.largest = alpha
+        self.largest = check_option("alpha", alpha, 1e-9, torch.inf)
         self.alpha = nn.Parameter(torch.ones_like(self.scale))
         self.n_alpha = None if observer.scheme.symmetry else nn.Parameter(torch.zeros_like(self.scale))
 

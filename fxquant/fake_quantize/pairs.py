@@ -104,9 +104,7 @@ class BoundedPairs(FakeQuantize):
         clipped = torch.where(allowed == codes, y.detach(), (allowed * scale).to(y.dtype))
         if not y.requires_grad:
             return clipped
-        learned, gradient_scale = self.learning(y)
-        if learned is not None:
-            scale = along(grid.trained_by(gradient_scale * learned.abs()).scale, grid.axis, y.dim())
+        scale = along(grid.trained_by(*self.learning(y)).scale, grid.axis, y.dim())
         total = y + partners(y, self.output_axis)
         excess = (total - total.detach().sign() * PAIR_LIMIT * scale) * ((total / scale).abs() > PAIR_LIMIT + 0.5)
         return with_gradient_of(clipped, (y - excess / 2).to(y.dtype))

@@ -12,8 +12,7 @@ class QDropFakeQuantize(LearnableFakeQuantize):
 
     def __init__(self, observer: Observer, *, prob: float = 1.0) -> None:
         super().__init__(observer)
-        check_option("prob", prob, 0, 1)
-        self.prob = prob
+        self.prob = check_option("prob", prob, 0, 1)
 
     def quantize(self, x: Tensor) -> Tensor:
         rounded = super().quantize(x)

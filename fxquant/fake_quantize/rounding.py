@@ -119,8 +119,6 @@ class _Round(torch.autograd.Function):
 
 
 def _round_in_any_format(x: Tensor, grid: Grid, learned: Tensor | None, gradient_scale: float) -> Tensor:
-    if learned is not None:
-        grid = grid.trained_by(gradient_scale * learned.abs())
-    scale, low, high = grid.broadcast(x.dim())
+    scale, low, high = grid.trained_by(learned, gradient_scale).broadcast(x.dim())
     steps = _steps(x, scale).clamp(low, high)
-    return (with_gradient_of(grid.nearest(steps.detach()), steps) * scale).to(x.dtype)
+    return (with_gradient_of(grid.format.nearest(steps.detach(), grid), steps) * scale).to(x.dtype)

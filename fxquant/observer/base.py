@@ -44,10 +44,11 @@ def all_values(x: Tensor) -> Tensor:
     return x.reshape(-1)
 
 
-def check_option(name: str, value: object, low: float, high: float) -> None:
-    """Reject a numeric option outside ``low..high``."""
+def check_option(name: str, value: object, low: float, high: float) -> float:
+    """Return a numeric option, or reject it if it lies outside ``low..high``."""
     if not isinstance(value, int | float) or not low <= value <= high:
         raise ConfigError(f"{name!r} must be a number from {low} to {high}, not {value!r}.")
+    return value
 
 
 class Observer(KeepsPrecision):
@@ -60,6 +61,7 @@ class Observer(KeepsPrecision):
     """
 
     supports_per_channel: ClassVar[bool] = True
+    summed: ClassVar[tuple[str, ...]] = ()  # The buffers that ``merge`` adds up, besides ``count``.
     min_val: Tensor
     max_val: Tensor
     count: Tensor
@@ -123,7 +125,8 @@ class Observer(KeepsPrecision):
         """Replace the statistics by the union of ``parts``: state dicts of observers that each saw some data."""
         self.min_val.copy_(torch.stack([part["min_val"] for part in parts]).amin(0))
         self.max_val.copy_(torch.stack([part["max_val"] for part in parts]).amax(0))
-        self.count.copy_(torch.stack([part["count"] for part in parts]).sum(0))
+        for name in ("count", *self.summed):
+            self.get_buffer(name).copy_(torch.stack([part[name] for part in parts]).sum(0))
 
     def bounds(self) -> tuple[Tensor, Tensor]:
         """Return the two ends of the range to quantize, each of shape [channels]."""

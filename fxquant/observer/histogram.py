@@ -99,8 +99,7 @@ class PercentileObserver(HistogramObserver):
 
     def __init__(self, *args: Any, percentile: float = 99.999) -> None:
         super().__init__(*args)
-        check_option("percentile", percentile, 1, 100)
-        self.percentile = percentile
+        self.percentile = check_option("percentile", percentile, 1, 100)
 
     def bounds(self) -> tuple[Tensor, Tensor]:
         return self.clipped(clip_at_quantile(self.histogram, self.limit, self.percentile / 100))

@@ -57,8 +57,7 @@ class EMAMinMaxObserver(AveragingObserver):
         ema_ratio: float = 0.9,
     ) -> None:
         super().__init__(scheme, axis, channels)
-        check_option("ema_ratio", ema_ratio, 0, 1)
-        self.ema_ratio = ema_ratio
+        self.ema_ratio = check_option("ema_ratio", ema_ratio, 0, 1)
 
     def share(self, earlier_passes: Tensor) -> Tensor:
         return torch.where(earlier_passes == 0, 1.0, 1.0 - self.ema_ratio)

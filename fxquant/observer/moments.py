@@ -1,17 +1,17 @@
 """Ranges from the mean, the deviation and the mean magnitude of all batches."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fxquant.observer.base import Observer, Statistics, check_option
+from fxquant.observer.base import Observer, check_option
 
 
 class MomentObserver(Observer):
     """Collects the sums. A subclass chooses the range from them in ``bounds``."""
 
+    summed = ("sums",)
     sums: Tensor
 
     def __init__(self, *args: Any) -> None:
@@ -25,10 +25,6 @@ class MomentObserver(Observer):
         means = torch.stack([torch.ones_like(mean), mean, variance + mean.square(), rows.abs().mean(1).double()])
         self.sums.add_(means, alpha=rows.shape[1])
 
-    def merge(self, parts: Sequence[Statistics]) -> None:
-        super().merge(parts)
-        self.sums.copy_(torch.stack([part["sums"] for part in parts]).sum(0))
-
     def moments(self) -> tuple[Tensor, Tensor, Tensor]:
         """Return the mean, the standard deviation and the mean magnitude."""
         mean, square, magnitude = self.sums[1:] / self.sums[0].clamp(min=1)
@@ -40,8 +36,7 @@ class ClipStdObserver(MomentObserver):
 
     def __init__(self, *args: Any, std_scale: float = 2.6) -> None:
         super().__init__(*args)
-        check_option("std_scale", std_scale, 0.1, 1000)
-        self.std_scale = std_scale
+        self.std_scale = check_option("std_scale", std_scale, 0.1, 1000)
 
     def bounds(self) -> tuple[Tensor, Tensor]:
         mean, deviation, _ = self.moments()

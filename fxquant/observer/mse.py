@@ -46,36 +46,27 @@ def _search_histogram(
     return search_range(bin_centres(limit, BINS).clamp(low, high)[None], counts, low, high, scheme, p)
 
 
-def _search_batch(rows: Tensor, scheme: QuantizeScheme, p: float) -> tuple[Tensor, Tensor]:
-    low, high = rows.amin(1), rows.amax(1)
-    if len(rows) > 1 or rows.numel() <= BINS:
-        return search_range(rows, None, low, high, scheme, p)
-    limit = torch.maximum(-low, high)
-    return _search_histogram(count_bins(rows, limit, BINS), limit, low, high, scheme, p)
-
-
 class MSEObserver(AveragingObserver):
     """The mean of each batch's best range."""
 
     def __init__(self, *args: Any, p: float = 2.0) -> None:
         super().__init__(*args)
-        check_option("p", p, 0.5, 8)
-        self.p = p
+        self.p = check_option("p", p, 0.5, 8)
 
     def measure(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        return _search_batch(rows, self.scheme, self.p)
+        low, high = super().measure(rows)
+        if len(rows) > 1 or rows.numel() <= BINS:
+            return search_range(rows, None, low, high, self.scheme, self.p)
+        limit = torch.maximum(-low, high)
+        return _search_histogram(count_bins(rows, limit, BINS), limit, low, high, self.scheme, self.p)
 
 
-class EMAMSEObserver(EMAMinMaxObserver):
+class EMAMSEObserver(EMAMinMaxObserver, MSEObserver):
     """A moving average of each batch's best range."""
 
     def __init__(self, *args: Any, p: float = 2.0, ema_ratio: float = 0.9) -> None:
         super().__init__(*args, ema_ratio=ema_ratio)
-        check_option("p", p, 0.5, 8)
-        self.p = p
-
-    def measure(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        return _search_batch(rows, self.scheme, self.p)
+        self.p = check_option("p", p, 0.5, 8)
 
 
 class HistogramMSEObserver(HistogramObserver):
@@ -83,8 +74,7 @@ class HistogramMSEObserver(HistogramObserver):
 
     def __init__(self, *args: Any, p: float = 2.0) -> None:
         super().__init__(*args)
-        check_option("p", p, 0.5, 8)
-        self.p = p
+        self.p = check_option("p", p, 0.5, 8)
 
     def bounds(self) -> tuple[Tensor, Tensor]:
         return _search_histogram(self.histogram, self.limit, self.min_val, self.max_val, self.scheme, self.p)

@@ -1,12 +1,11 @@
 """Power-of-two steps: the finest that covers the range or one of the next four, by squared error."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fxquant.observer.base import Observer, Statistics
+from fxquant.observer.base import Observer
 from fxquant.observer.histogram import BINS, HistogramObserver, bin_centres, count_bins
 from fxquant.scheme import QuantizeScheme
 
@@ -43,6 +42,7 @@ class PoTModeObserver(Observer):
     """The step that is best for the most batches; the coarser one if two tie."""
 
     supports_per_channel = False
+    summed = ("votes",)
     votes: Tensor
 
     def __init__(self, *args: Any) -> None:
@@ -56,10 +56,6 @@ class PoTModeObserver(Observer):
         exponent = _best_exponent(count_bins(rows, limit, BINS), limit, low, high, self.scheme)
         # A batch of zeros casts no vote.
         self.votes.index_add_(0, (exponent - _LOWEST).clamp(0, _EXPONENTS - 1).long(), (limit > 0).float())
-
-    def merge(self, parts: Sequence[Statistics]) -> None:
-        super().merge(parts)
-        self.votes.copy_(torch.stack([part["votes"] for part in parts]).sum(0))
 
     def bounds(self) -> tuple[Tensor, Tensor]:
         exponent = _LOWEST + _EXPONENTS - 1 - self.votes.flip(0).argmax(0, keepdim=True)

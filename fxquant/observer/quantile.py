@@ -17,9 +17,8 @@ class EMAQuantileObserver(EMAMinMaxObserver):
 
     def __init__(self, *args: Any, threshold: float = 0.99999, bins: int = 2048, ema_ratio: float = 0.9) -> None:
         super().__init__(*args, ema_ratio=ema_ratio)
-        check_option("threshold", threshold, 0, 1)
-        check_option("bins", bins, 2, 1 << 20)
-        self.threshold, self.bins = threshold, int(bins)
+        self.threshold = check_option("threshold", threshold, 0, 1)
+        self.bins = int(check_option("bins", bins, 2, 1 << 20))
 
     def measure(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         low, high = super().measure(rows)

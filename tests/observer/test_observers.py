@@ -110,3 +110,12 @@ def test_bins_are_counted_exactly_at_any_size(count):
     bins = torch.randint(BINS, (count,)).clamp(min=BINS // 2 * (count % 2 == 0))
     values = (bins + 0.5) / (BINS // 2) - 1
     assert torch.equal(count_bins(values, torch.ones(1), BINS), torch.bincount(bins, minlength=BINS).float())
+
+
+@pytest.mark.parametrize("name", ["ClipStdObserver", "PoTModeObserver"])
+def test_merging_adds_up_the_sums_and_votes_of_all_ranks(name):
+    streamed, merged, *ranks = (ObserverDict[name]() for _ in range(4))
+    for rank, x in zip(ranks, (torch.randn(99), 5 * torch.randn(50)), strict=True):
+        rank(streamed(x))
+    merged.merge([rank.state_dict() for rank in ranks])
+    torch.testing.assert_close(merged.state_dict(), streamed.state_dict())
