@@ -15,6 +15,7 @@ from fxquant.graph.region import Region
 from fxquant.graph.tracing.capture import Capture, KeepPython, Trace, capture
 from fxquant.graph.tracing.graph_modules import GRAPH_STATE
 from fxquant.graph.tracing.isolation import isolated
+from fxquant.graph.tracing.soundness import LISTED_ROOT, is_tracing_as_in_format1
 from fxquant.graph.user_code import names_used
 from fxquant.utils.modules import copy_model, user_class
 
@@ -55,8 +56,9 @@ def listed_leaves(config: Config) -> KeepPython:
     """Return the rule that keeps the classes in the config's ``leaf_module`` in Python."""
 
     def keep_python(module: nn.Module, path: str) -> str | None:
-        is_leaf = path and any(type_selector(cls) in config.leaf_module for cls in user_class(module).__mro__)
-        return "it is listed in leaf_module" if is_leaf else None
+        if not any(type_selector(cls) in config.leaf_module for cls in user_class(module).__mro__):
+            return None
+        return "it is listed in leaf_module" if path else None if is_tracing_as_in_format1() else LISTED_ROOT
 
     return keep_python
 

@@ -36,6 +36,8 @@ STORES = "it stores a value outside the call"
 TESTS_ARGUMENT = "it tests whether an argument is None, or of some type"
 TESTS_PART = "it tests whether an item or an attribute is present, or which object it is"
 AS_TEXT = "it turns an input or a shape into text"
+CATCHES = "it uses an input inside a try statement"
+REFLECTS = "it looks at objects or variables themselves, as with id(), vars() or __dict__"
 _isinstance, _hasattr, _TENSOR = isinstance, hasattr, torch.empty(0)
 
 
@@ -57,6 +59,7 @@ _ACTIONS = {
     "LOAD_GLOBAL": _GLOBAL,
 }
 _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
+_RAW_ACCESS = ("__dict__", "__getattribute__", "__setattr__", "__delattr__")
 
 
 class _Instruction(NamedTuple):
@@ -106,6 +109,17 @@ def unpacked_count(frame: FrameType) -> int | None:
     """Return the number of targets if a frame is unpacking, as in ``n, c = x.shape``, and otherwise None."""
     listed, index = _running(frame)
     return listed[index].value if listed[index].action == "UNPACK_SEQUENCE" else None
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_in_try(code: CodeType, offset: int) -> bool:
+    """Return whether an ``except`` clause could catch an error of the instruction at ``offset``."""
+    for entry in dis.Bytecode(code).exception_entries:  # type: ignore[attr-defined]
+        if entry.start <= offset < entry.end:  # Generators, comprehensions, with and finally have handlers too.
+            handler = [each.action for each in _instructions(code) if each.offset >= entry.target]
+            tests = "CHECK_EXC_MATCH" in itertools.takewhile(lambda each: each != "RERAISE", handler)
+            return tests or handler[:2] == ["PUSH_EXC_INFO", "POP_TOP"] or _is_in_try(code, entry.target)
+    return False
 
 
 def assigned_attributes(code: CodeType) -> set[str]:
@@ -171,7 +185,7 @@ class _Test(NamedTuple):
 class _Events(NamedTuple):
     """The instructions of a function that a monitor is told of, by their offsets."""
 
-    stores: dict[int, bool]  # Whether format 1 refused each too.
+    refusals: dict[int, tuple[str, bool]]  # The reason, and whether format 1 refused it too.
     tests: dict[int, _Test]
     reads: dict[int, list[tuple[bool, tuple[str, ...]]]]  # Whether a dotted name is global, and its parts.
 
@@ -185,9 +199,11 @@ def _events(code: CodeType) -> _Events:
 
     for index, (offset, action, value, _, _) in enumerate(listed):
         if action == "STORE_GLOBAL" or (action == "STORE_ATTR" and "_init" not in code.co_name):
-            events.stores[offset] = True
+            events.refusals[offset] = STORES, True
         elif action in ("DELETE_GLOBAL", "DELETE_ATTR") or (action == _STORED and value in code.co_freevars):
-            events.stores[offset] = False
+            events.refusals[offset] = STORES, False
+        elif action == _ATTRIBUTE and value in _RAW_ACCESS and "_init" not in code.co_name:
+            events.refusals[offset] = REFLECTS, False
         elif action.endswith(("IF_NONE", "IF_NOT_NONE")):
             events.tests[offset] = _Test(variables(index - 1, index), operands=(_operand(listed, index),))
         elif action == "IS_OP":
@@ -312,6 +328,11 @@ class Monitor:
         """Go on monitoring after a handler has raised, which makes Python drop the trace function."""
         sys.settrace(self._enter)  # type: ignore[arg-type]
 
+    def check_running(self) -> None:
+        """Refuse a forward that has swallowed a refusal with a bare ``except``, and has run unmonitored since."""
+        if self.checks_parts and sys.gettrace() is None:
+            raise Untraceable(CATCHES)
+
     def note_proxy(self, proxy: fx.Proxy) -> None:
         self._newest, self._age = proxy, 0
 
@@ -333,9 +354,9 @@ class Monitor:
         if event == "opcode":
             for is_global, names in events.reads.get(frame.f_lasti, ()):
                 self._read(frame, is_global, names)
-            store = events.stores.get(frame.f_lasti)
-            if self.checks_instructions and store is not None and (store or self.checks_parts):
-                raise Untraceable(STORES)
+            reason, in_format1 = events.refusals.get(frame.f_lasti, ("", False))
+            if self.checks_instructions and reason and (in_format1 or self.checks_parts):
+                raise Untraceable(reason)
             if self.checks_instructions and (test := events.tests.get(frame.f_lasti)):
                 self._test(frame, test)
         elif event == "return" and self.checks_parts and _is_proxy(argument):
@@ -343,7 +364,11 @@ class Monitor:
         return self._step
 
     def _read(self, frame: FrameType, is_global: bool, names: tuple[str, ...]) -> None:
-        value = (frame.f_globals if is_global else frame.f_locals).get(names[0], NotImplemented)
+        scope = frame.f_globals if is_global else frame.f_locals
+        value = scope.get(names[0], vars(builtins).get(names[0]))
+        is_global &= names[0] in scope
+        if self.checks_parts and _is_in_try(frame.f_code, frame.f_lasti) and _proxies_in(value):
+            raise Untraceable(CATCHES)
         if not is_global and _events(frame.f_code).tests:
             self._loaded[names[0]] = _proxies_in(value)
         path = frame.f_globals.get("__name__", ""), *names
@@ -364,7 +389,9 @@ class Monitor:
             parts += [x for each in operand if each.action == _LOCAL for x in self._loaded.get(each.value, ())]
         if any(len(each) > 1 for each in test.operands) and self._age <= sum(map(len, test.operands[1:])) + 1:
             parts.append(self._newest)
-        if self.checks_parts and any(not self.is_tensor(each) for each in parts if _is_proxy(each)):
+        # A tensor is never None or a global, but only running the code shows whether it is another tensor.
+        varying = sum(any(each.action == _LOCAL for each in operand) for operand in test.operands)
+        if self.checks_parts and any(varying > 1 or not self.is_tensor(each) for each in parts if _is_proxy(each)):
             raise Untraceable(TESTS_PART)
 
     def check_attribute(self, frame: FrameType, value: fx.Proxy, name: str) -> None:
@@ -425,6 +452,7 @@ _UNTRACEABLE = (
     "setattr(self, 'count', 1); return x",
     "return random.random and x",
     "return Identity.apply(x)",
+    "\n        try: return x + 1\n        except TypeError: return x",
 )
 
 

@@ -20,9 +20,9 @@ class Reads:
 
     attributes: dict[tuple[nn.Module, str], None] = field(default_factory=dict)
     shapes: dict[tuple[nn.Module, str], None] = field(default_factory=dict)  # Parameters whose shape it used.
-    # Plain values in Python modules: the module's name, then the attributes that lead to the value.
+    # Global values: the name of a Python module, then the attributes that lead to the value.
     settings: dict[tuple[str, ...], None] = field(default_factory=dict)
-    names: set[str] = field(default_factory=set)  # Every name in the code that ran.
+    names: set[str] = field(default_factory=set)  # The qualified names of the functions that ran, and all they name.
     called: set[nn.Module] = field(default_factory=set)
 
     @classmethod

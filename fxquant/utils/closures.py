@@ -17,7 +17,7 @@ def rebound(value: object, copies: dict[int, object]) -> object:
     elif isinstance(value, functools.partial):
         parts = [value.func, *value.args, *value.keywords.values()]
     elif isinstance(value, types.FunctionType):
-        parts = [*(value.__defaults__ or ()), *map(_content, value.__closure__ or ())]
+        parts = captured(value)
     else:
         return value
     copies[id(value)] = value  # A function may refer to itself.
@@ -38,6 +38,11 @@ def rebound(value: object, copies: dict[int, object]) -> object:
         result.__kwdefaults__, result.__qualname__ = value.__kwdefaults__, value.__qualname__
     vars(result).update(vars(value))
     return result
+
+
+def captured(function: types.FunctionType) -> list[object]:
+    """Return the defaults of a function, and then the values that it closes over."""
+    return [*(function.__defaults__ or ()), *map(_content, function.__closure__ or ())]
 
 
 def _content(cell: types.CellType) -> object:

@@ -186,7 +186,8 @@ def _extended_class(mixin: Any, base: Any, methods: tuple[str, ...]) -> type:
     # Libraries inspect the name of a class and at the signature of its forward.
     @functools.wraps(base.forward)
     def forward(self: nn.Module, *args: object, **kwargs: object) -> object:
-        return mixin.forward(self, *args, **kwargs)
+        # A patch of the module's forward may hold on to this function after ``retract``.
+        return (mixin if isinstance(self, mixin) else original).forward(self, *args, **kwargs)
 
     def method(name: str) -> Callable[..., object]:
         @functools.wraps(getattr(base, name))

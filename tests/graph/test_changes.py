@@ -368,6 +368,23 @@ def test_a_forward_that_was_replaced_before_preparing_is_kept(index, tmp_path):
     assert_deploys(prepared, tmp_path, x)
 
 
+@pytest.mark.parametrize("undo", ["del", "assign"])
+def test_a_layers_forward_can_be_patched_after_preparing_and_restored(undo, tmp_path):
+    model, x = lively(Tunable()), images(16)
+    prepared = calibrated(model, batch=x)
+    layers = {each.block[0]: each.block[0].forward for each in (model, prepared)}
+    for layer, original in layers.items():
+        layer.forward = lambda x, original=original: -original(x)
+    fxquant.calibrate(prepared, [x], progress=False)
+    assert 20 < snr(model(x), prepared(x)) < 70 and not fxquant.get_plan(prepared).float_ops
+    assert_deploys(prepared, tmp_path, x)
+    for layer, original in layers.items():
+        delattr(layer, "forward") if undo == "del" else setattr(layer, "forward", original)
+    fxquant.calibrate(prepared, [x], progress=False)
+    assert 20 < snr(model(x), prepared(x)) < 70
+    assert 20 < snr(model.block[0](y := model.stem(x)), prepared.block[0](y)) < 70
+
+
 def test_a_float_graph_module_is_prepared():
     from torchvision.models.feature_extraction import create_feature_extractor
 

@@ -55,8 +55,9 @@ def test_constant_scales_and_shifts_fold_and_go_on_training():
     "constant", [torch.randn(16), torch.randn(8, 16, 1), torch.randn(1, 1, 8, 1, 1), torch.full((8, 1, 1), -1e9)]
 )
 def test_other_constants_do_not_fold(constant):
-    prepared = prepared_and_equal(Lambda(lambda m, y, _: m.c(y) + constant), 0)
-    assert "shift" not in prepared.code
+    model = Lambda(lambda m, y, _: m.c(y) + m.constant)
+    model.constant = constant
+    assert "shift" not in prepared_and_equal(model, 0).code
 
 
 def test_identities_go_and_arguments_become_positional():

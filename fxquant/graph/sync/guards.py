@@ -15,9 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fxquant.graph import cpython
 from fxquant.graph.region import LITERALS, Reads
-from fxquant.graph.user_code import CHILD_LISTINGS
+from fxquant.graph.user_code import CHILD_LISTINGS, is_user_file
 from fxquant.nn.layer_kinds import LAYER_CLASSES
+from fxquant.utils.closures import captured
 from fxquant.utils.modules import is_inserted, user_class
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -48,10 +50,15 @@ class Guards:
             for module, name in reads.attributes
             if (module, name) not in covered
         ]
-        # torch.compile cannot inspect functions, so a compiled model checks only the rest.
-        self.data_attributes = [each for each in self.attributes if _FUNCTION not in repr(each[2])]
         self.shapes = [(module, name, _shape(module, name)) for module, name in reads.shapes]
-        self.settings = [(path, _setting(path)) for path in reads.settings]
+        # The tracer does not see ``type(self).scale``, so each attribute of a class that the code names is guarded.
+        classes, names = set(map(user_class, reads.called)), self.names.difference(dir(nn.Module))
+        paths = [*reads.settings, *((cls, name) for cls in classes for name in names if hasattr(cls, name))]
+        self.settings = [(path, _fingerprint(_setting(path), self.names, 3)) for path in paths]
+        # torch.compile cannot inspect functions, and torch.export replaces some, so they check only the rest.
+        self.data_attributes = [each for each in self.attributes if _FUNCTION not in repr(each[2])]
+        data = [each for each in self.settings if isinstance(_setting(each[0]), (*LITERALS, dict, list, tuple))]
+        self.data_settings = [each for each in data if _FUNCTION not in repr(each[1])]
         self.options = [(module, options) for module in operations if (options := _options(module))]
         self.norms = [module for module in operations if module._buffers.get("running_mean") is not None]
         self.taken: nn.Module | None = None  # A module that another region has planned since.
@@ -67,15 +74,16 @@ class Guards:
                     return parent, name
             if counted and len(present) != count:
                 return parent, "_modules"
-        for module, name, then in self.data_attributes if torch.compiler.is_dynamo_compiling() else self.attributes:
+        is_compiling = torch.compiler.is_compiling()
+        for module, name, then in self.data_attributes if is_compiling else self.attributes:
             if self._attribute(module, name) != then:
                 return module, name
         for module, name, shape in self.shapes:
             if _shape(module, name) != shape:
                 return module, name
-        for path, value in self.settings:
-            if _setting(path) != value:
-                return None, ".".join(path)
+        for path, then in self.data_settings if is_compiling else self.settings:
+            if _fingerprint(_setting(path), self.names, 3) != then:
+                return None, ".".join(getattr(each, "__name__", each) for each in path)
         for module, options in self.options:
             if torch.compiler.is_dynamo_compiling() or not options.items() <= module.__dict__.items():
                 for name, value in options.items():
@@ -118,11 +126,18 @@ def _shape(module: nn.Module, name: str) -> tuple[int, ...] | None:
     return None if parameter is None else tuple(parameter.shape)
 
 
-def _setting(path: tuple[str, ...]) -> object:
-    value: object = sys.modules.get(path[0])
+def _setting(path: tuple[type | str, ...]) -> object:
+    """Return the value at a path that starts with a class, or with the name of a Python module."""
+    value: object = sys.modules.get(path[0]) if isinstance(path[0], str) else path[0]
     for name in path[1:]:
-        value = getattr(value, name, _MISSING)
-    return _fingerprint(value, frozenset(), 3)
+        value = getattr(value, str(name), _MISSING)
+    return value
+
+
+@functools.lru_cache(maxsize=4096)
+def _code_fingerprint(code: types.CodeType) -> object:
+    constants = [_code_fingerprint(x) if isinstance(x, types.CodeType) else x for x in code.co_consts]
+    return cpython.compiled_form(code), constants
 
 
 class _Identical:
@@ -144,9 +159,13 @@ def _fingerprint(value: object, names: frozenset[str], depth: int) -> object:
     if isinstance(value, types.MethodType):
         value = value.__func__
     if isinstance(value, types.FunctionType):
-        cells = (value.__closure__ or ()) if "<lambda>" in value.__qualname__ else ()
-        closed_over = [cell.cell_contents for cell in cells if type(cell.cell_contents) in LITERALS]
-        return _FUNCTION, value.__qualname__, value.__code__.co_firstlineno, closed_over
+        code = value.__code__
+        if not is_user_file(code.co_filename):  # torch.fx wraps global functions while any thread traces.
+            wrapped = getattr(value, "__wrapped__", None)
+            return _fingerprint(wrapped, names, depth) if wrapped else (_FUNCTION, value.__name__)
+        # A copy of the model shares its functions, so the modules that they hold would be others there.
+        held = [x for x in captured(value) if not isinstance(x, nn.Module)] if code.co_qualname in names else []
+        return _FUNCTION, _code_fingerprint(code), [_fingerprint(x, names, depth - 1) for x in held] if depth else []
     if isinstance(value, type | types.ModuleType | types.BuiltinFunctionType):
         return value.__name__
     if isinstance(value, enum.Enum | torch.dtype | torch.device | np.generic | slice | range):

@@ -70,6 +70,7 @@ class SoundTracer(fx.Tracer):
         self._paths = {module: path for path, module in own_modules(root).items()}
         self._labels = self._paths if labels is None else labels
         self._tensor_names = dict(reversed(list(self._named_tensors())))  # By id. A tied tensor keeps its first name.
+        self._lasting = set(self._tensor_names)  # These, and the other tensors that outlive a call.
         self._owner, self._calls = root, tuple[MethodCall, ...]()
         self._numbers = itertools.count()
         self._constants: dict[str, Tensor] = {}
@@ -129,11 +130,12 @@ class SoundTracer(fx.Tracer):
         self.reads.attributes[module, method] = None
 
         def call() -> object:
-            with self.monitor.active(self._read), soundness.RefusingDraws(), self.inside(module, method, args, kwargs):
+            refusing = soundness.RefusingDraws(self._lasting)
+            with self.monitor.active(self._read), refusing, self.inside(module, method, args, kwargs):
                 if method == "forward" and (module_op(module) or isinstance(module, QuantizedLayer)):
                     return self.create_proxy("call_module", self._paths[module], args, kwargs)
                 given = ContainerSnapshot((args, tuple(kwargs.values())))
-                result = self._run_without_effects(module, lambda: root_fn(module, *args, **kwargs))
+                result = self._run_without_effects(module, method, lambda: root_fn(module, *args, **kwargs))
                 if given.changed():
                     raise Untraceable("it changes a list or dict that it is given")
                 return result
@@ -173,6 +175,8 @@ class SoundTracer(fx.Tracer):
         if type(value) is types.MethodType and value.__self__ is module and name not in vars(module):
             function = getattr(user_class(module), name, None)
             if type(function) is types.FunctionType:
+                if name != "forward":  # That is read from every child, traced or not.
+                    self._held.watch(function)
                 is_own = name == "forward" or user_code(function)
                 return _RecordedMethod(self, module, name, function) if is_own else function.__get__(module)
         soundness.refuse_changing_state(value)
@@ -210,12 +214,14 @@ class SoundTracer(fx.Tracer):
         finally:
             self._calls = outer
 
-    def _run_without_effects(self, module: nn.Module, forward: Callable[[], object]) -> object:
-        """Return ``forward()``, or raise if it changes a container that ``module`` holds, or an object it reads."""
-        held, outer = ContainerSnapshot(plain_attributes(module).values()), (self._owner, self._held)
+    def _run_without_effects(self, module: nn.Module, method: str, call: Callable[[], object]) -> object:
+        """Return ``call()``, or raise if it changes a container that ``module`` holds, or an object it reads."""
+        held, outer = ContainerSnapshot(plain_attributes(module).values(), self._lasting), (self._owner, self._held)
         self._owner, self._held = module, held
         try:
-            result = forward()
+            held.watch(getattr(user_class(module), method))
+            result = call()
+            self.monitor.check_running()
             if held.changed():
                 raise Untraceable(soundness.STORES)
             return result
@@ -230,14 +236,16 @@ class SoundTracer(fx.Tracer):
         given, last = ContainerSnapshot((args, tuple(kwargs.values()))), next(iter(reversed(self.graph.nodes)))
         outline: list[object] = []  # The structure of the result, if the module is traced only to learn that.
         if m not in self._obstacles and not self._is_leaf(m):
+            settings, names = dict(self.reads.settings), set(self.reads.names)
             try:
-                inlined = self._run_without_effects(m, lambda: m.forward(*args, **kwargs))
+                inlined = self._run_without_effects(m, "forward", lambda: m.forward(*args, **kwargs))
                 if m not in self._not_inlined:
                     return inlined
                 outline = [] if given.changed() else [pytree.tree_map(self._outlined, inlined)]
             except (Exception, Untraceable) as error:
                 self.monitor.resume()
                 self._obstacles[m] = Obstacle.from_error(error, m)
+                self.reads.settings, self.reads.names = settings, names  # Python code may change what it reads.
             given.restore()
             while (newest := next(iter(reversed(self.graph.nodes)))) is not last:
                 self.graph.erase_node(newest)
@@ -299,6 +307,8 @@ class SoundTracer(fx.Tracer):
                 return self.create_node("get_attr", self._tensor_names[id(a)], (), {})
             if a.requires_grad:
                 raise Untraceable("it uses a parameter that is not one of its own")
+            if id(a) in self._lasting:
+                raise Untraceable(soundness.OUTSIDE_TENSOR)
             # Each call gets a new tensor, as it did when the forward made one.
             constant = self.create_node("get_attr", self._constant_name(a), (), {})
             return self.create_node("call_method", "clone", (constant,), {})

@@ -66,6 +66,12 @@ class _InstanceForward:
         call = functools.partial(uncompiled(_invoke_method), module, "forward", own)
         return functools.update_wrapper(call, own, updated=())  # Libraries inspect signatures.
 
+    def __set__(self, module: nn.Module, forward: Function) -> None:
+        vars(module)["_own_forward"] = forward
+
+    def __delete__(self, module: nn.Module) -> None:
+        self.__set__(module, functools.partial(user_class(module).forward, module))
+
 
 def _entry_point(name: str, method: Function) -> Function:
     @functools.wraps(method)  # Libraries inspect signatures.
