@@ -237,7 +237,8 @@ HARMLESS = {
 @pytest.mark.parametrize("case", HARMLESS)
 def test_harmless_code_is_traced(case):
     for _ in range(2):
-        assert not fxquant.get_plan(unrounded(Model(HARMLESS[case]))).untraced
+        assert not fxquant.get_plan(prepared := unrounded(Model(HARMLESS[case]))).untraced
+        assert copy.deepcopy(prepared)._live.guards.change() is None
 
 
 def test_guards_hold_in_copies_and_while_python_code_changes_what_it_reads():

@@ -54,7 +54,7 @@ class Guards:
         # The tracer does not see ``type(self).scale``, so each attribute of a class that the code names is guarded.
         classes, names = set(map(user_class, reads.called)), self.names.difference(dir(nn.Module))
         paths = [*reads.settings, *((cls, name) for cls in classes for name in names if hasattr(cls, name))]
-        self.settings = [(path, _fingerprint(_setting(path), self.names, 3)) for path in paths]
+        self.settings = [(path, _fingerprint(_setting(path), self.names, 3, shared=True)) for path in paths]
         # torch.compile cannot inspect functions, and torch.export replaces some, so they check only the rest.
         self.data_attributes = [each for each in self.attributes if _FUNCTION not in repr(each[2])]
         data = [each for each in self.settings if isinstance(_setting(each[0]), (*LITERALS, dict, list, tuple))]
@@ -82,7 +82,7 @@ class Guards:
             if _shape(module, name) != shape:
                 return module, name
         for path, then in self.data_settings if is_compiling else self.settings:
-            if _fingerprint(_setting(path), self.names, 3) != then:
+            if _fingerprint(_setting(path), self.names, 3, shared=True) != then:
                 return None, ".".join(getattr(each, "__name__", each) for each in path)
         for module, options in self.options:
             if torch.compiler.is_dynamo_compiling() or not options.items() <= module.__dict__.items():
@@ -150,11 +150,17 @@ class _Identical:
         return isinstance(other, _Identical) and other.value is self.value
 
 
-def _fingerprint(value: object, names: frozenset[str], depth: int) -> object:
-    """Return what can be compared, copied and pickled in place of ``value``. Of an object, only ``names`` count."""
+def _fingerprint(value: object, names: frozenset[str], depth: int, shared: bool = False) -> object:
+    """Return what can be compared, copied and pickled in place of ``value``. Of an object, only ``names`` count.
+
+    A copy of the model has copies of its guards, but the same functions and globals. In such ``shared`` values,
+    modules and tensors cannot count by identity. No graph holds their contents.
+    """
     if type(value) in LITERALS:
         return value if value == value else "<nan>"
     if isinstance(value, nn.Module | Tensor):
+        if shared:
+            return (value.shape, value.dtype, value.device) if isinstance(value, Tensor) else type(value).__name__
         return _Identical(value)
     if isinstance(value, types.MethodType):
         value = value.__func__
@@ -163,9 +169,8 @@ def _fingerprint(value: object, names: frozenset[str], depth: int) -> object:
         if not is_user_file(code.co_filename):  # torch.fx wraps global functions while any thread traces.
             wrapped = getattr(value, "__wrapped__", None)
             return _fingerprint(wrapped, names, depth) if wrapped else (_FUNCTION, value.__name__)
-        # A copy of the model shares its functions, so the modules that they hold would be others there.
-        held = [x for x in captured(value) if not isinstance(x, nn.Module)] if code.co_qualname in names else []
-        return _FUNCTION, _code_fingerprint(code), [_fingerprint(x, names, depth - 1) for x in held] if depth else []
+        held = captured(value) if depth and code.co_qualname in names else []
+        return _FUNCTION, _code_fingerprint(code), [_fingerprint(each, names, depth - 1, True) for each in held]
     if isinstance(value, type | types.ModuleType | types.BuiltinFunctionType):
         return value.__name__
     if isinstance(value, enum.Enum | torch.dtype | torch.device | np.generic | slice | range):
@@ -185,4 +190,4 @@ def _fingerprint(value: object, names: frozenset[str], depth: int) -> object:
         parts = [item for name, item in value.__dict__.items() if name in names or name.lstrip("_") in names]
     else:
         parts = [getattr(value, name, _MISSING) for name in getattr(value, "__slots__", ()) if name in names]
-    return type(value).__name__, [_fingerprint(each, names, depth - 1) for each in parts] if depth else []
+    return type(value).__name__, [_fingerprint(each, names, depth - 1, shared) for each in parts] if depth else []
