@@ -42,7 +42,10 @@ OUTSIDE_TENSOR = "it uses a tensor that is no parameter, buffer or attribute of 
 LISTED_ROOT = "the model's own class is listed in leaf_module"
 _DRAWS = "it draws random numbers"
 _AMBIENT = "it reads the environment, a context variable or a thread's own data"
-_DISPATCH = functools.singledispatch(print).dispatch.__code__
+_REFUSED_SINCE_FORMAT_1 = {
+    functools.singledispatch(print).dispatch.__code__: cpython.TESTS_ARGUMENT,
+    inspect.unwrap(torch.manual_seed).__code__: _DRAWS,  # Importing torch.compile replaces the function itself.
+}
 _REFUSED_CODE = {
     nn.Module.__setattr__.__code__: STORES,
     nn.Module.register_buffer.__code__: STORES,
@@ -60,7 +63,7 @@ _REFUSED_OBJECTS = {id(each): _DRAWS for each in (random, numpy.random, secrets)
     for name in names.split()
     if hasattr(space, name)
 }
-_REFUSED_OBJECTS |= {id(torch.manual_seed): _DRAWS, id(torch.jit.isinstance): TESTS_PART}
+_REFUSED_OBJECTS |= {id(torch.jit.isinstance): TESTS_PART}
 _REFUSED_OBJECTS |= {id(getattr(operator, name)): TESTS_PART for name in ("is_", "is_not", "is_none", "is_not_none")}
 _REFUSED_OBJECTS |= {id(each): "it reads the clock" for each in (time.time, time.perf_counter, time.monotonic)}
 _REFUSED_OBJECTS |= {id(each): REFLECTS for each in (id, vars, locals, globals)}
@@ -188,10 +191,8 @@ def monitor(is_tensor: Callable[[fx.Proxy], bool], reads: Reads, watch: Callable
             reads.names.update([code.co_qualname, *code.co_names], (x for x in code.co_consts if type(x) is str))
         elif cpython.is_checkpoint(frame):
             raise Untraceable("it uses activation checkpointing")
-        elif code in _REFUSED_CODE:
-            raise Untraceable(_REFUSED_CODE[code])
-        elif code is _DISPATCH and not rules:
-            raise Untraceable(cpython.TESTS_ARGUMENT)
+        elif reason := _REFUSED_CODE.get(code) or (not rules and _REFUSED_SINCE_FORMAT_1.get(code)):
+            raise Untraceable(reason)
 
     def on_read(value: object, global_path: tuple[str, ...] | None) -> None:
         refuse_changing_state(value)
