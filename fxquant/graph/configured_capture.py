@@ -58,7 +58,9 @@ def listed_leaves(config: Config) -> KeepPython:
     def keep_python(module: nn.Module, path: str) -> str | None:
         if not any(type_selector(cls) in config.leaf_module for cls in user_class(module).__mro__):
             return None
-        return "it is listed in leaf_module" if path else None if is_tracing_as_in_format1() else LISTED_ROOT
+        if path:
+            return "it is listed in leaf_module"
+        return None if is_tracing_as_in_format1() else LISTED_ROOT
 
     return keep_python
 

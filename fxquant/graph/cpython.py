@@ -140,13 +140,8 @@ def stack() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def call_position(frame: FrameType) -> int:
-    """Return a number that identifies the call that a frame is making, and grows in the order of its calls."""
-    return _call_position(frame.f_code, frame.f_lasti)
-
-
-@functools.lru_cache(maxsize=16384)
-def _call_position(code: CodeType, offset: int) -> int:
+def call_position(code: CodeType, offset: int) -> int:
+    """Return a number that identifies the call at an offset of the code, and grows in the order of its calls."""
     # While a call runs, its frame may point to any of the instructions that make it. All have one span of source.
     spans = list(code.co_positions())
     position = offset // 2

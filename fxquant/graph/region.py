@@ -1,6 +1,6 @@
 """A region is one traced forward: its graph, the module that it belongs to, and what the trace took for granted."""
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -99,6 +99,14 @@ class Region:
     def readers(self, node: fx.Node) -> list[fx.Node]:
         """Return the users that read a node's values, and not just its shape or type."""
         return [user for user in node.users if self.kind(user) is not Kind.METADATA]
+
+    def absorb(self, layer: fx.Node, steps: Sequence[fx.Node]) -> None:
+        """Remove the chain of ``steps`` after a layer that now computes them itself."""
+        if steps and steps[-1] in self.volatile:
+            self.volatile.add(layer)
+        for step in reversed(steps):
+            step.replace_all_uses_with(layer)
+            self.graph.erase_node(step)
 
     def leads_to_untraced(self, node: fx.Node) -> bool:
         """Return whether a node may be a view that is handed to untraced code or a hook, which may write into it."""

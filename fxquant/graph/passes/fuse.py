@@ -14,7 +14,7 @@ from torch import Tensor, fx, nn
 from torch.fx.node import Argument
 
 from fxquant.graph.ops import module_op
-from fxquant.graph.origin import Origin
+from fxquant.graph.origin import Origin, origin_of
 from fxquant.graph.region import Region
 from fxquant.graph.tracing.capture import Capture
 from fxquant.kinds import ARITHMETIC, LAYERS, RECTIFIERS, Kind
@@ -77,7 +77,9 @@ def fuse(
                 _take_constants(layer, own[0], constants)
             activation = _take_activation(own)
         for call in own:
-            _rewrite(call)
+            origins = (origin_of(node) or Origin("", node.name, (), 0) for node in call.fused)
+            call.node.meta["fused"] = tuple(origins)
+            call.region.absorb(call.node, call.fused)
         QuantizedLayer.adopt(layer, norm, activation)
     return declined
 
@@ -169,13 +171,3 @@ def _take_activation(calls: list[_Call]) -> str | None:
     for call, node in zip(calls, filter(None, nodes), strict=True):
         call.fused.append(node)
     return kind.value
-
-
-def _rewrite(call: _Call) -> None:
-    """Remove the fused nodes from the graph, and keep their origins on the layer's node."""
-    call.node.meta["fused"] = tuple(node.meta.get("origin") or Origin("", node.name, (), 0) for node in call.fused)
-    if call.end in call.region.volatile:
-        call.region.volatile.add(call.node)
-    for node in reversed(call.fused):
-        node.replace_all_uses_with(call.node)
-        call.region.graph.erase_node(node)

@@ -41,7 +41,7 @@ def factors_of(region: Region) -> dict[fx.Node, Factor]:
 
 def convert(graph: fx.Graph, node: fx.Node, present: Factor | None, wanted: Factor | None) -> fx.Node:
     """Add the steps that give ``node`` another factor, at the graph's point of insertion, and return the last."""
-    for function, factor in ((without_factor, present), (with_factor, wanted)) if present != wanted else ():
+    for function, factor in ((without_factor, present), (with_factor, wanted)):
         if factor is not None:
             node = graph.call_function(function, (node, graph.create_node("get_attr", factor.path), factor.trailing))
     return node

@@ -1,7 +1,7 @@
 """Installs finished graphs in a model, and finds them there again."""
 
 import types
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 from torch import fx, nn
@@ -22,7 +22,7 @@ def install_regions(
     regions: list[Region], exposed: set[nn.Module], plan_again: Callable[[Region], Callable[[LiveRegion], None]]
 ) -> None:
     """Make each region's module run its graph. ``plan_again(region)`` returns the function that will update it."""
-    users: dict[nn.Module, set[LiveRegion]] = defaultdict(set)
+    users = Counter(layer for region in regions for layer in _layers(region))
     for region in regions:
         root, live = region.module, LiveRegion(region, plan_again(region))
         mixin: type[TracedForward] = TracedForward
@@ -30,16 +30,14 @@ def install_regions(
             mixin = TracedSequential if isinstance(root, nn.Sequential) else TracedModule
             blank = vars(graph_module(fx.Graph()))
             vars(root).update({name: blank[name] for name in GRAPH_STATE - {"_graph", "_code"}})
+        live.shared = any(users[layer] > 1 for layer in _layers(region))
         vars(extend(root, mixin, _methods(region, "")))["_live"] = live
     for region in regions:
-        live = vars(region.module)["_live"]
-        install(live, region, exposed)
-        for node in region.nodes_of(*LAYERS):
-            if (layer := region.called(node)) is not None:
-                users[layer].add(live)
-    for lives in users.values():
-        for live in lives:
-            live.shared |= len(lives) > 1
+        install(vars(region.module)["_live"], region, exposed)
+
+
+def _layers(region: Region) -> set[nn.Module]:
+    return {layer for node in region.nodes_of(*LAYERS) if (layer := region.called(node)) is not None}
 
 
 def install(live: LiveRegion, region: Region, exposed: set[nn.Module]) -> None:

@@ -24,7 +24,7 @@ from fxquant.graph.origin import origin_of, origins_in
 from fxquant.graph.program import Program, lowered
 from fxquant.graph.region import Reads, Region
 from fxquant.graph.sync.guards import Guards
-from fxquant.graph.sync.variants import WHOLE, Arguments, Scope, is_product, quantized_steps, transplant
+from fxquant.graph.sync.variants import WHOLE, Arguments, Scope, Transplant, is_product, quantized_steps
 from fxquant.graph.tracing.soundness import Obstacle
 from fxquant.graph.tracing.tracer import Args, Kwargs, SoundTracer
 from fxquant.graph.untraced.products import in_untraced_code, paused
@@ -311,7 +311,7 @@ class LiveRegion:
             return _Variant(None, Guards(tracer.reads))
         variant = Region(self.path, self.root, graph)
         names = {tracer.label(each) for each in (*not_inlined, *obstacles) if each not in self.opaque}
-        calls = transplant(self.region, variant, scope, names, changed=self.changed, rounds_results=alone)
+        calls = Transplant(self.region, variant, scope, names, self.changed).apply(rounds_results=alone)
         for node in graph.nodes:
             module = variant.called(node)
             if node in calls:

@@ -120,19 +120,13 @@ def _replaced_arguments(node: fx.Node) -> dict[int, fx.Node]:
     return {index: value for index, name, value in nodes if name and value.name != name}
 
 
-def transplant(
-    base: Region, variant: Region, scope: Scope, not_inlined: Collection[str], *, changed: bool, rounds_results: bool
-) -> dict[fx.Node, int | None]:
-    """Put the quantizers of ``base`` into ``variant``, a trace of ``scope``.
+class Transplant:
+    """Puts the quantizers of ``base`` into ``variant``, a trace of ``scope``.
 
-    ``not_inlined`` names the modules that the variant calls with their hooks. Their calls are returned, each with its
-    number in ``base`` if that is known. ``changed`` says that the model is no longer what ``base`` was traced from.
-    With ``rounds_results``, a result is rounded here if all its readers in ``base`` round it.
+    ``not_inlined`` names the modules that the variant calls with their hooks. ``changed`` says that the model is no
+    longer what ``base`` was traced from.
     """
-    return _Transplant(base, variant, scope, not_inlined, changed).apply(rounds_results)
 
-
-class _Transplant:
     def __init__(
         self, base: Region, variant: Region, scope: Scope, not_inlined: Collection[str], changed: bool
     ) -> None:
@@ -147,6 +141,10 @@ class _Transplant:
         self.copies: dict[tuple[object, ...], fx.Node] = {}
 
     def apply(self, rounds_results: bool) -> dict[fx.Node, int | None]:
+        """Edit the variant, and return its calls with hooks, each with its number in the base if that is known.
+
+        With ``rounds_results``, a result is rounded here if all its readers in the base round it.
+        """
         simplify(self.variant)
         patches = {origin.module for origin, _ in origins_in(self.base.graph) if origin.place == PATCH_STEP}
         for node in self.variant.nodes_of(Kind.CONV):
@@ -240,11 +238,7 @@ class _Transplant:
             if self.changed and self.variant.kind(readers[0]) not in (Kind.BATCH_NORM, *RECTIFIERS):
                 return False  # Its constant may be another now.
             steps += readers
-        if steps and steps[-1] in self.variant.volatile:
-            self.variant.volatile.add(node)
-        for step in reversed(steps):
-            step.replace_all_uses_with(node)
-            self.graph.erase_node(step)
+        self.variant.absorb(node, steps)
         return True
 
     def _is_merged(self, origin: Origin) -> bool:
@@ -257,7 +251,7 @@ class _Transplant:
     def _quantize_operands(self, node: fx.Node, counterpart: fx.Node, unfused: bool) -> None:
         """Make ``node`` read its operands as its counterpart does."""
         values, changes, with_hooks = arguments_of(node), _replaced_arguments(counterpart), self._runs_hooks(node)
-        names = dict(zip(range(len(values)), counterpart.meta.get("operands", ()), strict=False))
+        names = dict(enumerate(counterpart.meta.get("operands", ())[: len(values)]))
         operands = {name: values[index] for index, name in names.items() if name}
         updates: dict[int, Argument] = {}
         for index, value in enumerate(values):

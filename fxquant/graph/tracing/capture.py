@@ -54,14 +54,12 @@ def capture(
     explorer = Explorer(found, keep_python)
     if not _can_be_graph_module(model):
         found.exposed.update(model.modules())
-    if trace_root is None or model in found.obstacles:
+    region = None
+    if trace_root is None:
         region, _ = explorer.trace(model, concrete_args)
-    else:
-        graph = explorer.attempt(model, trace_root)
-        reason = "a custom tracer made the graph"
-        region = (
-            None if graph is None else Region("", model, graph, reads=Reads.of_all(model), why_not_retraceable=reason)
-        )
+    elif (graph := explorer.attempt(model, trace_root)) is not None:
+        region = Region("", model, graph, reads=Reads.of_all(model))
+        region.why_not_retraceable = "a custom tracer made the graph"
     explorer.add(region or model)
     if model not in found.exposed:
         vars(model)["_graph_root"] = True

@@ -46,15 +46,14 @@ def function_digest(name: str) -> int:
 
 def step_of(frame: FrameType) -> Caller:
     """Return the step for the call that ``frame`` is making."""
-    return _step(frame.f_code, cpython.call_position(frame), frame.f_code.co_filename, frame.f_lineno)
+    return _step(frame.f_code, frame.f_lasti, frame.f_code.co_filename, frame.f_lineno)
 
 
 @functools.lru_cache(maxsize=16384)
-def _step(code: CodeType, position: int, filename: str, line: int) -> Caller:
+def _step(code: CodeType, offset: int, filename: str, line: int) -> Caller:
     text = "".join(linecache.getline(filename, line or 0).partition("#")[0].split())
-    return Caller(
-        function_digest(code.co_name), digest(cpython.compiled_form(code)), digest(text) if text else 0, position
-    )
+    compiled, position = digest(cpython.compiled_form(code)), cpython.call_position(code, offset)
+    return Caller(function_digest(code.co_name), compiled, digest(text) if text else 0, position)
 
 
 def is_same(first: Place, second: Place) -> bool:
