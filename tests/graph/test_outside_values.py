@@ -269,3 +269,17 @@ def test_a_state_that_was_saved_with_the_forward_traced_still_loads(case):
     new = fxquant.prepare_by_platform(model, "tensorrt", config)
     new.load_state_dict(old.state_dict())
     assert torch.equal(new(x), old(x))
+
+
+def test_a_class_attribute_of_a_config_is_guarded():
+    class Config:
+        scale = 1
+
+    model, x = Model(lambda model, y: y * model.config.scale), torch.randn(8, 4)
+    model.config = Config()
+    prepared = fxquant.prepare_by_platform(model, "tensorrt")
+    fxquant.disable_all(prepared)
+    assert not fxquant.get_plan(prepared).untraced
+    torch.testing.assert_close(torch.compile(prepared, backend="eager", fullgraph=True)(x), model(x))
+    Config.scale = 3
+    torch.testing.assert_close(prepared(x), model(x))

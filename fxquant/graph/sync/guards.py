@@ -188,6 +188,8 @@ def _fingerprint(value: object, names: frozenset[str], depth: int, shared: bool 
         parts = (value.func, value.args, value.keywords)
     elif hasattr(value, "__dict__"):
         parts = [item for name, item in value.__dict__.items() if name in names or name.lstrip("_") in names]
+        of_classes = (item for cls in type(value).__mro__[:-1] for name, item in cls.__dict__.items() if name in names)
+        parts += [item for item in of_classes if type(item) in LITERALS]
     else:
         parts = [getattr(value, name, _MISSING) for name in getattr(value, "__slots__", ()) if name in names]
     return type(value).__name__, [_fingerprint(each, names, depth - 1, shared) for each in parts] if depth else []
