@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.custom_quantizer.preparation import backend_of
+from fxquant.deploy.export.attention import with_four_axes
 from fxquant.deploy.export.dynamic_axes import DynamicAxes, Size, input_sizes, named_axes, with_lengths
 from fxquant.deploy.export.example import ExampleCall, choose_names
 from fxquant.deploy.export.flat_model import Flat, ModelFails, attempt, export_copy, plain_modes, unquantized_copy
@@ -149,6 +150,7 @@ def _to_onnx(
             example = tuple(tensor.clone() for tensor in inputs.values())
             program = torch.export.export(flat, example, dynamic_shapes=(shapes,), strict=False)
             conditions = traced_conditions(program, list(inputs), sizes)
+            program = with_four_axes(program)
             exported = torch.onnx.export(
                 program, input_names=list(inputs), output_names=names, opset_version=max(version, 18), verbose=False
             )
