@@ -67,8 +67,8 @@ def range_search_step(model: nn.Module, context: Context, rescale: bool = True) 
                 call.refit_grid()
 
     if rescale and (can_smooth or one_sided):
-        yield Candidate("ranges and smoothing", partial(apply, True))
-    yield Candidate("ranges", partial(apply, False))
+        yield Candidate("ranges and smoothing", partial(apply, True), counts_on_fitting=True)
+    yield Candidate("ranges", partial(apply, False), counts_on_fitting=True)
 
 
 def _wants_offset(quantizer: FakeQuantize, influence: Influence) -> bool:

@@ -91,6 +91,30 @@ def test_a_new_step_is_kept_only_if_it_wins(sign, monkeypatch):
         torch.testing.assert_close(result.state_dict(), without.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("pays", [True, False])
+def test_a_narrow_loss_is_judged_after_the_later_steps(pays, monkeypatch):
+    model, batches = lively(Residual()), smooth(48).split(8)
+    config = {"extra_qconfig_dict": {"w_qscheme": {"bit": 4}}}
+
+    def step(name, share, **options):
+        def propose(quantized, context):
+            error = torch.cat([batch.run(model) - batch.run(quantized) for batch in context.fitting.batches]).mean(0)
+            prepared_for = not torch.equal(quantized.fc.bias, model.fc.bias)
+            shift = share(prepared_for) * error.detach()
+            yield Candidate(name, lambda: quantized.fc.bias.detach().add_(shift), **options)
+
+        return propose
+
+    first = step("first", lambda _: -0.1, counts_on_fitting=True)
+    second = step("second", lambda prepared_for: 1 if prepared_for == pays else 0.2)
+    monkeypatch.setattr(pipeline, "STEPS", [first, second])
+    monkeypatch.setattr("fxquant.api.ptq_job.find_fragile_operations", lambda *_: {})
+    result = quantized(model, batches, config=config)
+    assert fxquant.get_accuracy(result)["steps"] == {"first": pays, "second": True}
+    monkeypatch.setattr(pipeline, "STEPS", [step("second", lambda _: 1)])
+    torch.testing.assert_close(result.fc.bias, quantized(model, batches, config=config).fc.bias, rtol=0, atol=1e-3)
+
+
 def test_the_steps_make_no_needless_pass():
     examples = []
 

@@ -29,6 +29,7 @@ UNMEASURABLE = "Pass forward=, a function that runs one batch and returns float 
 _OUTPUT_BYTES = 256 << 20  # The most to keep of the float model's outputs.
 _EXACT_DB = 80  # Above this, the differences are those of float arithmetic.
 _GROUP_SLACK_DB = 0.5  # What a group of channels may lose, as long as it is not its output's worst.
+_NEAR_MISS = 2  # The most by which a candidate may multiply the error and still be tried with the later steps.
 
 
 class Context:
@@ -97,6 +98,7 @@ class Candidate(NamedTuple):
     name: str
     apply: Callable[[], object]
     fits_weights: bool = False  # Whether it overwrites float weights or biases.
+    counts_on_fitting: bool = False  # Whether it causes errors that later steps remove, so that it may win only then.
 
 
 class Rejected(Exception):
@@ -133,10 +135,14 @@ class Outcome:
 
 
 def run_steps(start: Outcome, steps: Sequence[Step], context: Context, floor: OutputErrors) -> Outcome:
-    """Run ``steps`` on the model of ``start``, in place. None may take an output below its level in ``floor``."""
+    """Run ``steps`` on the model of ``start``, in place. None may take an output below its level in ``floor``.
+
+    If a candidate that ``counts_on_fitting`` loses narrowly, the later steps run both with and without it.
+    """
     model, errors, unfitted = start.model, start.errors, None
     kept: dict[str, bool] = {}
-    for step in steps if errors.by_output else ():
+    for index, step in enumerate(steps if errors.by_output else ()):
+        near_miss = None
         for candidate in step(model, context):
             state, kept[candidate.name] = snapshot(model.state_dict()), False
             if candidate.fits_weights and unfitted is None:
@@ -145,13 +151,30 @@ def run_steps(start: Outcome, steps: Sequence[Step], context: Context, floor: Ou
                 candidate.apply()
                 after = context.measure(model)
                 if improves(after, errors, floor):
-                    errors, kept[candidate.name] = after, True
+                    errors, kept[candidate.name], near_miss = after, True, None
                     break
+                if (
+                    candidate.counts_on_fitting
+                    and not near_miss
+                    and mean_error(after) < _NEAR_MISS * mean_error(errors)
+                ):
+                    near_miss = candidate.name, snapshot(model.state_dict()), after
             except Rejected:
                 pass
             finally:
                 if not kept[candidate.name]:
                     model.load_state_dict(state)
+        if near_miss and (later := steps[index + 1 :]):
+            name, state, after = near_miss
+            best = run_steps(replace(start, errors=errors), later, context, floor)
+            state_of_best = snapshot(model.state_dict())
+            model.load_state_dict(state)
+            rival = run_steps(replace(start, errors=after), later, context, floor)
+            if improves(rival.errors, best.errors, floor):
+                best, kept[name] = rival, True
+            else:
+                model.load_state_dict(state_of_best)
+            return replace(best, steps={**kept, **best.steps}, unfitted_state=unfitted or best.unfitted_state)
     return replace(start, errors=errors, steps=kept, unfitted_state=unfitted)
 
 
