@@ -79,7 +79,7 @@ def test_a_new_step_is_kept_only_if_it_wins(sign, monkeypatch):
         errors = torch.cat([batch.run(model) - batch.run(quantized) for batch in context.fitting.batches])
         yield Candidate("output bias", lambda: quantized.fc.bias.detach().add_(sign * errors.detach().mean(0)))
 
-    monkeypatch.setattr(pipeline, "STEPS", pipeline.STEPS[:2])  # Bias correction would leave it nothing to do.
+    monkeypatch.setattr(pipeline, "STEPS", pipeline.STEPS[:1])  # The others would depend on it, or leave it no work.
     monkeypatch.setattr("fxquant.api.ptq_job.find_fragile_operations", lambda *_: {})
     without = quantized(model, batches, config=config)
     pipeline.STEPS.append(output_bias_step)
