@@ -151,7 +151,7 @@ def run_steps(start: Outcome, steps: Sequence[Step], context: Context, floor: Ou
                 candidate.apply()
                 after = context.measure(model)
                 if improves(after, errors, floor):
-                    errors, kept[candidate.name], near_miss = after, True, None
+                    errors, kept[candidate.name] = after, True
                     break
                 if (
                     candidate.counts_on_fitting
@@ -171,7 +171,7 @@ def run_steps(start: Outcome, steps: Sequence[Step], context: Context, floor: Ou
             model.load_state_dict(state)
             rival = run_steps(replace(start, errors=after), later, context, floor)
             if improves(rival.errors, best.errors, floor):
-                best, kept[name] = rival, True
+                best, kept = rival, kept | {candidate.name: False} | {name: True}  # It replaces the last candidate.
             else:
                 model.load_state_dict(state_of_best)
             return replace(best, steps={**kept, **best.steps}, unfitted_state=unfitted or best.unfitted_state)
