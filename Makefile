@@ -38,6 +38,7 @@ bench: $(VENV)/.bench
 	$(PYTHON) benchmarks/qat_step.py --channels-last
 	$(PYTHON) benchmarks/qat_step.py --kernels eager --tools
 	$(PYTHON) benchmarks/qat_step.py --models resnet50 efficientnet_b0 deit_tiny_patch16_224 --tools modelopt
+	$(PYTHON) benchmarks/fast_paths.py
 	$(PYTHON) benchmarks/warm_up.py
 	$(PYTHON) benchmarks/prepare_time.py
 	$(PYTHON) benchmarks/features.py
