@@ -150,6 +150,14 @@ class _Identical:
         return isinstance(other, _Identical) and other.value is self.value
 
 
+def _attributes_among(owner: object, names: frozenset[str]) -> list[object]:
+    """Return the values of the attributes that ``owner`` holds under one of ``names``, or a private form of it."""
+    own: Iterable[str] = owner.__dict__
+    if torch.compiler.is_dynamo_compiling():  # In torch 2.11 it can look attributes up, but not list them.
+        own = {each for name in names for each in (name, f"_{name}", f"__{name}") if each in owner.__dict__}
+    return [owner.__dict__[name] for name in sorted(x for x in own if x in names or x.lstrip("_") in names)]
+
+
 def _fingerprint(value: object, names: frozenset[str], depth: int, shared: bool = False) -> object:
     """Return what can be compared, copied and pickled in place of ``value``. Of an object, only ``names`` count.
 
@@ -186,9 +194,9 @@ def _fingerprint(value: object, names: frozenset[str], depth: int, shared: bool 
         parts = (*value, *value.values())
     elif isinstance(value, functools.partial):
         parts = (value.func, value.args, value.keywords)
-    elif hasattr(value, "__dict__"):
-        parts = [item for name, item in value.__dict__.items() if name in names or name.lstrip("_") in names]
-        of_classes = (item for cls in type(value).__mro__[:-1] for name, item in cls.__dict__.items() if name in names)
+    elif type(value).__dictoffset__:  # It has a __dict__.
+        parts = _attributes_among(value, names)
+        of_classes = (item for cls in type(value).__mro__[:-1] for item in _attributes_among(cls, names))
         parts += [item for item in of_classes if type(item) in LITERALS]
     else:
         parts = [getattr(value, name, _MISSING) for name in getattr(value, "__slots__", ()) if name in names]
