@@ -142,40 +142,54 @@ def run_steps(start: Outcome, steps: Sequence[Step], context: Context, floor: Ou
     model, errors, unfitted = start.model, start.errors, None
     kept: dict[str, bool] = {}
     for index, step in enumerate(steps if errors.by_output else ()):
-        near_miss = None
+        near_miss, tried = None, dict[str, bool]()
         for candidate in step(model, context):
-            state, kept[candidate.name] = snapshot(model.state_dict()), False
+            state, tried[candidate.name] = snapshot(model.state_dict()), False
             if candidate.fits_weights and unfitted is None:
                 unfitted = state
             try:
                 candidate.apply()
                 after = context.measure(model)
                 if improves(after, errors, floor):
-                    errors, kept[candidate.name] = after, True
+                    errors, tried[candidate.name] = after, True
                     break
-                if (
-                    candidate.counts_on_fitting
-                    and not near_miss
-                    and mean_error(after) < _NEAR_MISS * mean_error(errors)
-                ):
-                    near_miss = candidate.name, snapshot(model.state_dict()), after
+                may_win_later = candidate.counts_on_fitting and near_miss is None
+                if may_win_later and mean_error(after) < _NEAR_MISS * mean_error(errors):
+                    near_miss = _NearMiss(candidate.name, snapshot(model.state_dict()), after)
             except Rejected:
                 pass
             finally:
-                if not kept[candidate.name]:
+                if not tried[candidate.name]:
                     model.load_state_dict(state)
+        kept |= tried
         if near_miss and (later := steps[index + 1 :]):
-            name, state, after = near_miss
-            best = run_steps(replace(start, errors=errors), later, context, floor)
-            state_of_best = snapshot(model.state_dict())
-            model.load_state_dict(state)
-            rival = run_steps(replace(start, errors=after), later, context, floor)
-            if improves(rival.errors, best.errors, floor):
-                best, kept = rival, kept | {candidate.name: False} | {name: True}  # It replaces the last candidate.
-            else:
-                model.load_state_dict(state_of_best)
+            best, won = _run_both_ways(replace(start, errors=errors), near_miss, later, context, floor)
+            if won:
+                kept |= {name: name == near_miss.name for name in tried}
             return replace(best, steps={**kept, **best.steps}, unfitted_state=unfitted or best.unfitted_state)
     return replace(start, errors=errors, steps=kept, unfitted_state=unfitted)
+
+
+class _NearMiss(NamedTuple):
+    """A candidate that has lost narrowly, with the state dict and the errors that it gave."""
+
+    name: str
+    state: Mapping[str, Tensor]
+    errors: OutputErrors
+
+
+def _run_both_ways(
+    start: Outcome, near_miss: _NearMiss, steps: Sequence[Step], context: Context, floor: OutputErrors
+) -> tuple[Outcome, bool]:
+    """Run ``steps`` from ``start`` and from ``near_miss``. Keep the better, and say whether that was ``near_miss``."""
+    without = run_steps(start, steps, context, floor)
+    state = snapshot(start.model.state_dict())
+    start.model.load_state_dict(near_miss.state)
+    rival = run_steps(replace(start, errors=near_miss.errors), steps, context, floor)
+    if improves(rival.errors, without.errors, floor):
+        return rival, True
+    start.model.load_state_dict(state)
+    return without, False
 
 
 def run_alone(
