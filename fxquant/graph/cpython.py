@@ -28,7 +28,7 @@ import torch.utils.checkpoint
 from torch import Tensor, fx, nn
 
 from fxquant.errors import ConfigError
-from fxquant.graph.user_code import is_user_file
+from fxquant.graph.user_code import GlobalPath, is_user_file, owner_of_globals
 
 Function = Callable[..., object]
 VERSIONS = f"Python {sys.version.split()[0]} and torch {torch.__version__}"
@@ -287,7 +287,7 @@ class Monitor:
 
     is_tensor: Callable[[fx.Proxy], bool]  # Tells whether a proxy is sure to stand for a tensor.
     on_call: Callable[[FrameType], None]  # Is told of the start of every Python function.
-    on_read: Callable[[object, tuple[str, ...] | None], None]  # Is told of each value read, with its path if global.
+    on_read: Callable[[object, GlobalPath | None], None]  # Is told of each value read, with its path if global.
     checks_parts: bool = True  # Whether to refuse what format 1 did not, such as tests of items and attributes.
     checks_instructions: bool = True  # Whether to refuse any test or store.
     cancelled: bool = False  # Another thread sets this to interrupt the monitored one.
@@ -366,7 +366,7 @@ class Monitor:
             raise Untraceable(CATCHES)
         if not is_global and _events(frame.f_code).tests:
             self._loaded[names[0]] = _proxies_in(value)
-        path = frame.f_globals.get("__name__", ""), *names
+        path = owner_of_globals(frame.f_globals), *names
         for count, name in enumerate(names[1:], 2):
             self.on_read(value, path[:count] if is_global else None)
             if _isinstance(value, fx.Proxy | Tensor | nn.Module):

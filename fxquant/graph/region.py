@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from fxquant.graph.ops import CASTS, Op, function_op, is_random, module_op, name_of, unpack, writes_in_place
+from fxquant.graph.user_code import GlobalPath
 from fxquant.kinds import ALIASING, ARITHMETIC, Kind
 from fxquant.utils.modules import MODULE_STATE, has_hooks, join, user_class
 
@@ -20,8 +21,7 @@ class Reads:
 
     attributes: dict[tuple[nn.Module, str], None] = field(default_factory=dict)
     shapes: dict[tuple[nn.Module, str], None] = field(default_factory=dict)  # Parameters whose shape it used.
-    # Global values: the name of a Python module, then the attributes that lead to the value.
-    settings: dict[tuple[str, ...], None] = field(default_factory=dict)
+    settings: dict[GlobalPath, None] = field(default_factory=dict)
     names: set[str] = field(default_factory=set)  # The qualified names of the functions that ran, and all they name.
     called: set[nn.Module] = field(default_factory=set)
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import CodeType
@@ -47,3 +48,32 @@ def names_used(cls: type, method: str) -> set[str]:
         for name in (*code.co_names, *code.co_varnames, *code.co_cellvars, *code.co_consts)
         if isinstance(name, str)
     }
+
+
+class _Globals:
+    """The globals of code that is not in ``sys.modules``, as attributes. A copy of a model shares them."""
+
+    def __init__(self, scope: dict[str, object]) -> None:
+        self.__dict__ = scope
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Globals) and other.__dict__ is self.__dict__
+
+    def __hash__(self) -> int:
+        return id(self.__dict__)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "_Globals":
+        return self
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _Globals, ({"__name__": ""},)  # An unpickled guard then sees a change, and the code is traced again.
+
+
+# A module's name or an object, and then the names of the attributes that lead to a value.
+type GlobalPath = tuple[object, ...]
+
+
+def owner_of_globals(scope: dict[str, object]) -> str | _Globals:
+    """Return the name of the module that has these globals, or else an object that has them as attributes."""
+    name = str(scope.get("__name__"))
+    return name if getattr(sys.modules.get(name), "__dict__", None) is scope else _Globals(scope)

@@ -31,18 +31,21 @@ def rebound(value: object, copies: dict[int, object]) -> object:
         count = 1 + len(value.args)
         result: object = functools.partial(new[0], *new[1:count], **dict(zip(value.keywords, new[count:], strict=True)))
     else:
-        count = len(value.__defaults__ or ())
-        pairs = zip(value.__closure__ or (), new[count:], strict=True)
+        items = iter(new)
+        defaults = tuple(next(items) for _ in value.__defaults__ or ())
+        keywords = {name: next(items) for name in value.__kwdefaults__ or ()}
+        pairs = zip(value.__closure__ or (), items, strict=True)
         cells = tuple(cell if each is _content(cell) else types.CellType(each) for cell, each in pairs)
-        result = types.FunctionType(value.__code__, value.__globals__, value.__name__, tuple(new[:count]), cells)
-        result.__kwdefaults__, result.__qualname__ = value.__kwdefaults__, value.__qualname__
+        result = types.FunctionType(value.__code__, value.__globals__, value.__name__, defaults, cells)
+        result.__kwdefaults__, result.__qualname__ = keywords or None, value.__qualname__
     vars(result).update(vars(value))
     return result
 
 
 def captured(function: types.FunctionType) -> list[object]:
-    """Return the defaults of a function, and then the values that it closes over."""
-    return [*(function.__defaults__ or ()), *map(_content, function.__closure__ or ())]
+    """Return a function's defaults, its keyword-only defaults, and then the values that it closes over."""
+    keywords = function.__kwdefaults__ or {}
+    return [*(function.__defaults__ or ()), *keywords.values(), *map(_content, function.__closure__ or ())]
 
 
 def _content(cell: types.CellType) -> object:

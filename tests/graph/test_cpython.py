@@ -122,8 +122,12 @@ def test_a_read_after_many_names_is_seen():
 
 
 def test_a_global_that_was_read_is_guarded():
-    prepared = fxquant.prepare_by_platform(build("return y + SHIFT"), "tensorrt")
-    assert (__name__, "SHIFT") in prepared._live.guards.reads.settings
+    model, x = build("return y + SHIFT"), torch.randn(8, 4)
+    fxquant.disable_all(prepared := fxquant.prepare_by_platform(model, "tensorrt"))
+    assert not fxquant.get_plan(prepared).untraced
+    before = prepared(x, None)
+    model.forward.__globals__["SHIFT"] += 2
+    torch.testing.assert_close(prepared(x, None), before + 2)
 
 
 def counter():

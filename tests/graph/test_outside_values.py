@@ -72,11 +72,26 @@ def redefine_helper(model, patch):
     patch.setattr(helper, "__code__", code.replace(co_code=(lambda y: y + 2).__code__.co_code))
 
 
+def with_a_keyword_default():
+    def finish(model, y, *, settings=SimpleNamespace(scale=1)):  # noqa: B008
+        return y * settings.scale
+
+    return finish, lambda model, patch: patch.setattr(finish.__kwdefaults__["settings"], "scale", 2)
+
+
+def from_a_file_that_is_not_imported():
+    scope = {"__name__": "loaded_by_path", "FACTOR": 1}
+    exec("def finish(model, y):\n    return y * FACTOR", scope)
+    return scope["finish"], lambda model, patch: patch.setitem(scope, "FACTOR", 2)
+
+
 # How the forward ends, and a change after which it computes something else.
 GUARDED = {
     "number in a closure": closing_over_a_number(),
     "dict in a closure": closing_over({"scale": 1}, lambda x: x["scale"], lambda x: x.update(scale=2)),
     "object in a closure": closing_over(SimpleNamespace(scale=1), read_scale, lambda x: setattr(x, "scale", 2)),
+    "keyword default": with_a_keyword_default(),
+    "global of a file that is not imported": from_a_file_that_is_not_imported(),
     "torch's function": (activate, rebinding("ACTIVATION", torch.tanh)),
     "own function": (activate, rebinding("helper", lambda y: y - 1)),
     "function of the same name": (activate, redefine_helper),
@@ -282,4 +297,20 @@ def test_a_class_attribute_of_a_config_is_guarded():
     assert not fxquant.get_plan(prepared).untraced
     torch.testing.assert_close(torch.compile(prepared, backend="eager", fullgraph=True)(x), model(x))
     Config.scale = 3
+    torch.testing.assert_close(prepared(x), model(x))
+
+
+def test_a_hook_with_a_keyword_default_refers_to_the_copy():
+    model, x = Model(lambda model, y: y), torch.randn(8, 4)
+    model.norm.register_forward_hook(lambda module, args, y, *, owner=model: y * owner.gain)
+    prepared = unrounded(model)
+    prepared.gain = 3
+    torch.testing.assert_close(prepared(x), 3 * model(x))
+
+
+def test_a_copy_follows_the_globals_of_a_file_that_is_not_imported(monkeypatch):
+    (finish, change), x = from_a_file_that_is_not_imported(), torch.randn(8, 4)
+    prepared = copy.deepcopy(unrounded(model := Model(finish)))
+    torch.testing.assert_close(torch.compile(prepared, backend="eager", fullgraph=True)(x), model(x))
+    change(model, monkeypatch)
     torch.testing.assert_close(prepared(x), model(x))

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from fxquant.graph import cpython
 from fxquant.graph.region import LITERALS, Reads
-from fxquant.graph.user_code import CHILD_LISTINGS, is_user_file
+from fxquant.graph.user_code import CHILD_LISTINGS, GlobalPath, is_user_file
 from fxquant.nn.layer_kinds import LAYER_CLASSES
 from fxquant.utils.closures import captured
 from fxquant.utils.modules import is_inserted, user_class
@@ -83,7 +83,7 @@ class Guards:
                 return module, name
         for path, then in self.data_settings if is_compiling else self.settings:
             if _fingerprint(_setting(path), self.names, 3, shared=True) != then:
-                return None, ".".join(getattr(each, "__name__", each) for each in path)
+                return None, ".".join(str(getattr(each, "__name__", each)) for each in path)
         for module, options in self.options:
             if torch.compiler.is_dynamo_compiling() or not options.items() <= module.__dict__.items():
                 for name, value in options.items():
@@ -126,8 +126,8 @@ def _shape(module: nn.Module, name: str) -> tuple[int, ...] | None:
     return None if parameter is None else tuple(parameter.shape)
 
 
-def _setting(path: tuple[type | str, ...]) -> object:
-    """Return the value at a path that starts with a class, or with the name of a Python module."""
+def _setting(path: GlobalPath) -> object:
+    """Return the value at a path that starts with an object, or with the name of a Python module."""
     value: object = sys.modules.get(path[0]) if isinstance(path[0], str) else path[0]
     for name in path[1:]:
         value = getattr(value, str(name), _MISSING)

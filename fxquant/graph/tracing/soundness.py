@@ -33,7 +33,7 @@ from fxquant.graph import cpython
 from fxquant.graph.cpython import CATCHES, REFLECTS, STORES, TESTS_PART, Function, Untraceable
 from fxquant.graph.ops import function_op, is_random
 from fxquant.graph.region import LITERALS, Reads
-from fxquant.graph.user_code import is_user_file
+from fxquant.graph.user_code import GlobalPath, is_user_file
 from fxquant.kinds import Kind
 from fxquant.utils.closures import captured
 
@@ -194,7 +194,7 @@ def monitor(is_tensor: Callable[[fx.Proxy], bool], reads: Reads, watch: Callable
         elif reason := _REFUSED_CODE.get(code) or (not rules and _REFUSED_SINCE_FORMAT_1.get(code)):
             raise Untraceable(reason)
 
-    def on_read(value: object, global_path: tuple[str, ...] | None) -> None:
+    def on_read(value: object, global_path: GlobalPath | None) -> None:
         refuse_changing_state(value)
         if global_path:
             watch(value)
