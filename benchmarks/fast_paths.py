@@ -94,8 +94,7 @@ def paths_used_by(run):
         for name, path in FAST_PATHS.items():
             stack.enter_context(mock.patch.object(path, "condition", recording(name, path.condition)))
         run()
-    # It also finishes the chains that integer_evaluation has started, without being asked.
-    return used | ({"fused_evaluation"} if "integer_evaluation" in used else set())
+    return used
 
 
 def without(name, function):

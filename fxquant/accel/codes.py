@@ -28,15 +28,16 @@ def has_codes(source: FakeQuantize) -> bool:
 
 def unsigned_grid(source: FakeQuantize) -> tuple[Tensor, Tensor]:
     """Return the scale and zero point of the uint8 codes."""
-    grid, shift = source.grid(), _shift(source)
+    grid, shift = source.grid(), code_shift(source)
     return grid.scale, grid.zero_point + shift if shift else grid.zero_point
 
 
 def highest_code(source: FakeQuantize) -> int:
-    return source.quant_max + _shift(source)
+    return source.quant_max + code_shift(source)
 
 
-def _shift(source: FakeQuantize) -> int:
+def code_shift(source: FakeQuantize) -> int:
+    """Return what is added to a code to make it a uint8."""
     return 0 if source.non_negative and source.offset is None else -source.quant_min
 
 

@@ -1,5 +1,6 @@
 """Runs a plain torch function eagerly, or through ``torch.compile`` once a job is long enough to gain from it."""
 
+import copy
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -10,27 +11,27 @@ import torch
 from torch import Tensor
 
 from fxquant.accel.registry import fast_path
+from fxquant.accel.trial import Trial
 from fxquant.utils import lowering
 from fxquant.utils.logger import logger
 
 _Arguments = tuple[object, ...]
 _Graph = Callable[..., Sequence[Tensor]]
-_MIN_FIRST_INPUT = 1 << 16  # The compiler shapes its loops by the first tensor that it sees.
-_MIN_INPUT = 64
+_LARGE = 1 << 16  # The compiler shapes its loops by the first tensor, so a smaller one gets code of its own.
+_MIN_ON_CPU = 1024  # On fewer elements than this, compiled code gains nothing.
 LONG_SUM = 4096  # Sums of more terms than this are compiled apart from shorter ones.
 _MOST_SHAPES = 4096
 
 
 @fast_path("compiled_kernels")
-def worth_compiling(kernel: "Kernel[Any]", x: Tensor, as_vector: bool) -> bool:
+def worth_compiling(kernel: "Kernel[Any]", x: Tensor) -> bool:
     """Return whether to run the compiled form of ``kernel`` on ``x``. Asking counts ``x`` as work done."""
     if torch.is_grad_enabled():  # A backward pass that is itself being differentiated.
         return False
     mode = lowering.kernel_mode
     if mode == "eager" or torch.compiler.is_compiling() or not Kernel.compiler_works:
         return False
-    least = _MIN_FIRST_INPUT if not kernel._shortcuts else LONG_SUM + 1 if as_vector else _MIN_INPUT
-    if x.numel() < least or not (x.is_cpu or x.is_cuda):
+    if not (x.is_cuda or (x.is_cpu and x.numel() >= _MIN_ON_CPU)):
         return False
     Kernel._work += x.numel() / kernel.patience
     return mode == "compiled" or Kernel._work > 1
@@ -56,13 +57,15 @@ class Kernel[Result]:
         self._graph_calls: list[tuple[_Graph, _Arguments, Sequence[Tensor]]] = []
 
     def __call__(self, x: Tensor, *args: object) -> Result:
-        return self.compiled(x, *args) if worth_compiling(self, x, x.dim() == 1) else self.eager(x, *args)
+        return self.compiled(x, *args) if worth_compiling(self, x) else self.eager(x, *args)
 
     def compiled(self, *args: Any) -> Result:
         """Run on plain tensors that need no gradient. Where compiling fails, the eager function takes over."""
         key = tuple([(a.shape, a.stride(), a.dtype, a.device) if isinstance(a, Tensor) else a for a in args])
         if (shortcut := self._shortcuts.get(key)) is not None:
             return shortcut(args)
+        if args[0].is_cuda and torch.cuda.is_current_stream_capturing():  # Compiling waits for the device.
+            return self.eager(*args)
         args = tuple(_normal(a) if isinstance(a, Tensor) and a.is_inference() else a for a in args)
         try:
             result = self._guarded(*args)
@@ -92,13 +95,14 @@ class Kernel[Result]:
     def _build(self, graph: torch.fx.GraphModule, examples: list[Any]) -> _Graph:
         from torch import _inductor
 
-        built: Any = _inductor.compile(graph, examples, _options())
-        if graph.compile_subgraph_reason.graph_break:  # type: ignore[union-attr]
-            return built  # It is only a part of the function.
+        _keep_to_small_tensors(graph)
+        trial = Trial(copy.deepcopy(graph), _inductor.compile(graph, examples, _options()), self.eager.__name__)
+        is_whole = not graph.compile_subgraph_reason.graph_break  # type: ignore[union-attr]
 
         def run(*inputs: object) -> Sequence[Tensor]:
-            outputs = built(*inputs)
-            self._graph_calls.append((built, inputs, outputs))
+            outputs = trial.function_for(inputs)(*inputs)
+            if is_whole and trial.chosen is not None:
+                self._graph_calls.append((trial.chosen, inputs, outputs))
             return outputs
 
         return run
@@ -108,6 +112,15 @@ class BackwardKernel[Result](Kernel[Result]):
     """A kernel that makes all kernels compile sooner: it shows that a model is being trained, which takes long."""
 
     patience = 150_000_000
+
+
+def _keep_to_small_tensors(graph: torch.fx.GraphModule) -> None:
+    """If all of a graph's example tensors are small, add that to its guards. Asking a symbolic size does so."""
+    values = [node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder")]
+    sizes = [each.numel() for each in values if isinstance(each, Tensor)]
+    symbolic = [size for size in sizes if isinstance(size, torch.SymInt)]
+    if symbolic and (largest := max(symbolic, key=lambda size: size.node.hint)).node.hint < _LARGE:
+        bool(largest < _LARGE)
 
 
 @torch.inference_mode(False)
@@ -149,7 +162,7 @@ def _fixed_settings(device: str) -> Iterator[None]:
         torch.no_grad(),
         torch.autocast(device, enabled=False),
         shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
-        config.patch(recompile_limit=64, specialize_float=True),
+        config.patch(recompile_limit=256, specialize_float=True),
     ):
         yield
 

@@ -1,15 +1,18 @@
 """Questions that the predicates of several fast paths ask."""
 
 import functools
+from typing import TypeGuard
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.nn import QuantizedLayer
 from fxquant.nn.interception import is_intercepted
 from fxquant.utils.modules import has_hooks
 
+PLAIN_TYPES: tuple[type, ...] = (Tensor, nn.Parameter)
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _LARGEST_CONSTANT_WEIGHT = 1 << 22  # Keeping copies of a larger weight would cost more than the time is worth.
 _LARGEST_UNROUNDED_WEIGHT = 1 << 17  # In calibration, folding a larger one again takes no longer than comparing it.
 
@@ -19,14 +22,34 @@ def has_onednn() -> bool:
     return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
+def is_on_known_device(x: Tensor) -> bool:
+    """Return whether the fast paths serve the tensor's device. Others may lack strides, and none has been tried."""
+    return x.is_cuda or x.is_cpu or x.is_meta
+
+
+def is_plain_float(x: object) -> TypeGuard[Tensor]:
+    """Return whether ``x`` is an ordinary tensor with elements, which float32 holds exactly."""
+    if type(x) not in PLAIN_TYPES:
+        return False
+    assert isinstance(x, Tensor)
+    plain = x.layout is torch.strided and not x.is_nested and is_on_known_device(x)
+    return plain and x.dtype in _FLOATS and x.numel() > 0
+
+
+def autocast_type(x: Tensor) -> torch.dtype | None:
+    """Return the type in which autocast runs products on the tensor's device, or None if it is off."""
+    device = "cuda" if x.is_cuda else "cpu" if x.is_cpu else None
+    return torch.get_autocast_dtype(device) if device and torch.is_autocast_enabled(device) else None
+
+
 def may_skip(module: nn.Module) -> bool:
     """Return whether a kernel may do a module's work without calling it: no hook or handler waits for the call."""
     return not (has_hooks(module) or is_intercepted(module))
 
 
 def only_rounds(quantizer: FakeQuantize) -> bool:
-    """Return whether a call only rounds to one fixed grid of integers, with the standard gradients."""
-    if quantizer.observing or not quantizer.quantizing or quantizer.smoothing_scale is not None:
+    """Return whether a call only smooths and rounds, to one fixed grid of integers with the standard gradients."""
+    if quantizer.observing or not quantizer.quantizing:
         return False
     observer = quantizer.activation_post_process
     fixed = observer.axis is None and quantizer.observations >= max(observer.calls, 1)

@@ -1,4 +1,4 @@
-"""Lowers a planned graph to the graph that runs: the passes of the fast paths, and then each chain as two calls.
+"""Lowers a planned graph to the graph that runs: the passes of the fast paths, and then the chains.
 
 The lowered graph does not depend on the switches. Each function that it calls asks its predicate when it runs.
 """
@@ -9,19 +9,23 @@ from collections.abc import Callable
 import torch
 from torch import fx, nn
 
-from fxquant.accel.chains import ACTIVATIONS, ADDITIONS, finish_chain, start_chain
+from fxquant.accel.chains import ACTIVATIONS, ADDITIONS, PRODUCT, finish_chain, run_tail, start_chain
 from fxquant.fake_quantize import FakeQuantize
-from fxquant.graph.ops import iadd
+from fxquant.graph.ops import iadd, name_of
 from fxquant.graph.program import copy_graph, faster_graph
 from fxquant.graph.region import Region
 from fxquant.kinds import Kind
 from fxquant.nn import QuantizedLayer
 from fxquant.observer import RangeObserver
 from fxquant.utils.lowering import lowers
+from fxquant.utils.modules import has_hooks
 
 GraphPass = Callable[[Region], None]
 CONVERTS_LAYOUT = "converts_layout"  # The key in the meta of a node that makes a layer's input channels-last.
 READS_SHAPES = "reads_shapes"  # The key in the meta of a node that may be given a ``Started`` in place of a tensor.
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+# In the float model these steps save their input, so nothing writes into it before the backward pass.
+_KEEP_INPUT = {"norm", "round", "silu", "hardswish", "gelu", "gelu_tanh", PRODUCT}
 _PASSES: list[GraphPass] = []
 
 
@@ -61,6 +65,9 @@ def _lower(planned: Region) -> fx.Graph:
     feeding = {node for node, steps in chains.items() if _feeds_only_chains(steps, set(chains))}
     for node, steps in chains.items():
         _replace_chain(node, steps, node in feeding)
+    for node in list(region.graph.nodes):
+        if not node._erased and (steps := _steps_from(region, node)):
+            _replace_steps(steps)
     return region.graph
 
 
@@ -77,27 +84,68 @@ def _steps_after(region: Region, node: fx.Node, taken: set[fx.Node]) -> dict[fx.
     while len(readers := [x for x in node.users if READS_SHAPES not in x.meta]) == 1 and steps.get(node) != "round":
         (reader,) = readers
         role = None if reader in taken else _role(region, reader, node)
-        if role is None or (role in ADDITIONS and ADDITIONS.keys() & steps.values()):
+        if role in (None, "norm", PRODUCT) or (role in ADDITIONS and ADDITIONS.keys() & steps.values()):
             break
-        steps[node := reader] = role
+        steps[node := reader] = str(role)
     return steps
+
+
+def _steps_from(region: Region, first: fx.Node) -> dict[fx.Node, str]:
+    """Return the nodes of the chain that starts at ``first`` and has no convolution, each with its role."""
+    if not first.args or not isinstance(before := first.args[0], fx.Node):
+        return {}
+    layer = region.called(before)
+    is_private = isinstance(layer, QuantizedLayer) and not has_hooks(layer) and len(before.users) == 1
+    steps: dict[fx.Node, str] = {}
+    node = first
+    while (role := _role(region, node, before)) and role not in ADDITIONS:
+        if (role == PRODUCT and steps) or (role == "norm" and set(steps.values()) - {"range"}):
+            break
+        if role not in ("range", "identity"):
+            if not is_private and (role not in _KEEP_INPUT or region.is_in_place(node)):
+                break
+            is_private = True
+        steps[before := node] = role
+        node = node.next
+        while node.op == "get_attr" or READS_SHAPES in node.meta:
+            node = node.next
+        if role == "round" or list(before.users) != [node]:
+            break
+    roles = [role for role in steps.values() if role != "identity"]
+    if roles[:1] == [PRODUCT]:
+        return steps if roles[-1] == "round" else {}
+    return steps if len(roles) > 1 or roles in (["gelu"], ["gelu_tanh"], ["silu"]) else {}
 
 
 def _role(region: Region, node: fx.Node, before: fx.Node) -> str | None:
     module, kind = region.called(node), region.kind(node)
     if module is None and kind in (Kind.RELU, Kind.RELU6):
         return kind.value
+    if module is None and kind is Kind.ACTIVATION and len(node.args) == 1:
+        name = name_of(node) + "_tanh" * (node.kwargs.get("approximate") == "tanh")
+        known = node.kwargs.keys() <= {"approximate", "inplace"} and not isinstance(
+            node.kwargs.get("approximate"), fx.Node
+        )
+        return name if known and name in (*ACTIVATIONS.values(), "gelu_tanh") else None
     if node.kwargs:
         return None
+    if node.target in (operator.mul, torch.mul):
+        return PRODUCT if len(node.all_input_nodes) == 2 else None
     if node.target in (operator.add, torch.add) or (node.target is iadd and node.args[0] is before):
         # The backward pass keeps the other operand, so that must be a tensor into which nothing writes.
         rounded = any(isinstance(region.called(each), FakeQuantize) for each in node.all_input_nodes if each != before)
         return None if not rounded else "iadd" if node.target is iadd else "add"
+    if len(node.args) != 1:
+        return None
+    if type(module) in _NORMS:
+        return "norm"
     if isinstance(module, FakeQuantize | RangeObserver):
         return "round" if isinstance(module, FakeQuantize) else "range"
     if isinstance(module, nn.ReLU6) and kind is not Kind.RELU6:
         return None
-    return "identity" if type(module) is nn.Identity else ACTIVATIONS.get(type(module))
+    if type(module) is nn.Identity or (type(module) is nn.Dropout and not module.p):
+        return "identity"
+    return ACTIVATIONS.get(type(module))
 
 
 def _feeds_only_chains(steps: dict[fx.Node, str], starts: set[fx.Node]) -> bool:
@@ -112,9 +160,7 @@ def _replace_chain(layer: fx.Node, steps: dict[fx.Node, str], feeds_chains: bool
     graph, nodes = layer.graph, [layer, *steps]
     others = [each for step, role in steps.items() if role in ADDITIONS for each in step.all_input_nodes]
     with graph.inserting_before(layer):
-        modules = [graph.create_node("get_attr", step.target) if step.op == "call_module" else None for step in steps]
-        roles = tuple(zip(steps.values(), modules, strict=True))
-        arguments = module_node(layer), layer.args[0], layer.kwargs.get("source"), roles, feeds_chains
+        arguments = module_node(layer), layer.args[0], layer.kwargs.get("source"), _as_tail(steps), feeds_chains
         start = graph.call_function(start_chain, arguments)
     with graph.inserting_after(nodes[-1]):
         finish = graph.call_function(finish_chain, (start, *(each for each in others if each not in nodes)))
@@ -122,3 +168,20 @@ def _replace_chain(layer: fx.Node, steps: dict[fx.Node, str], feeds_chains: bool
     for node in reversed(nodes):
         node.replace_all_uses_with(start)
         graph.erase_node(node)
+
+
+def _replace_steps(steps: dict[fx.Node, str]) -> None:
+    first, *_ = nodes = list(steps)
+    with first.graph.inserting_before(first):
+        other = first.args[1:] if steps[first] == PRODUCT else ()
+        call = first.graph.call_function(run_tail, (first.args[0], _as_tail(steps), *other))
+    nodes[-1].replace_all_uses_with(call)
+    for node in reversed(nodes):
+        node.graph.erase_node(node)
+
+
+def _as_tail(steps: dict[fx.Node, str]) -> tuple[tuple[str, fx.Node | None], ...]:
+    return tuple(
+        (role, step.graph.create_node("get_attr", step.target) if step.op == "call_module" else None)
+        for step, role in steps.items()
+    )

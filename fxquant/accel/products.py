@@ -1,20 +1,21 @@
-"""2D convolutions and linear layers whose result is computed outside autograd, and is then given a backward pass.
+"""Convolutions and linear layers whose result is computed outside autograd, and is then given a backward pass.
 
-That pass recomputes the operands where it can. It treats a linear layer as a 1x1 convolution.
+That pass recomputes the operands where it can. Under autocast, it converts them to the result's type.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxquant.accel.conditions import may_skip
+from fxquant.accel.conditions import autocast_type, is_plain_float, may_skip
+from fxquant.accel.layouts import is_channels_last
 from fxquant.accel.recomputation import Recomputation, SavingContext, restore, save, stand_in
 from fxquant.nn import QuantizedLayer
 from fxquant.nn.weights import Operands
 from fxquant.utils.lowering import lowerable
+from fxquant.utils.matmul import linear
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # Of the input, the weight and the bias.
 
@@ -27,10 +28,11 @@ class Geometry(NamedTuple):
 
 
 POINTWISE = Geometry()
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def geometry_of(layer: nn.Module) -> Geometry:
-    if isinstance(layer, nn.Conv2d) and not isinstance(layer.padding, str):
+    if isinstance(layer, _CONVOLUTIONS) and not isinstance(layer.padding, str):
         return Geometry(layer.stride, layer.padding, layer.dilation, layer.groups)
     return POINTWISE
 
@@ -39,17 +41,19 @@ def is_plain_call(layer: nn.Module, x: Tensor) -> bool:
     """Return whether ``geometry_of`` describes the layer, and ``x`` fits it. Else its own operation has to run."""
     if isinstance(layer, nn.Linear):
         return x.shape[-1:] == (layer.in_features,)
-    if not isinstance(layer, nn.Conv2d) or layer.padding_mode != "zeros" or isinstance(layer.padding, str):
+    if not isinstance(layer, _CONVOLUTIONS) or layer.padding_mode != "zeros" or isinstance(layer.padding, str):
         return False
-    return x.dim() == 4 and x.shape[1] == layer.in_channels
+    return x.dim() == len(layer.stride) + 2 and x.shape[1] == layer.in_channels
 
 
-def is_float32_product(layer: QuantizedLayer, x: Tensor, operands: Operands) -> bool:
-    """Return whether a quantized layer's operation may be computed by the functions of this file."""
-    if not (x.is_cpu and x.dtype == operands.weight.dtype == torch.float32) or torch.is_autocast_enabled("cpu"):
-        return False
-    own = layer.weight_fake_quant
-    return (own.quantizing or own.observing) and x.numel() > 0 and is_plain_call(layer, x) and may_skip(layer)
+def product_type(layer: QuantizedLayer, x: Tensor, operands: Operands) -> torch.dtype | None:
+    """Return the type of a quantized layer's result, if the functions of this file may compute its operation."""
+    own, dtype = layer.weight_fake_quant, operands.weight.dtype
+    if not (is_plain_float(x) and is_plain_float(operands.weight) and (own.quantizing or own.observing)):
+        return None
+    if not (is_plain_call(layer, x) and may_skip(layer)):
+        return None
+    return autocast_type(x) or (dtype if dtype == x.dtype else None)
 
 
 def as_map(x: Tensor) -> Tensor:
@@ -63,12 +67,12 @@ def as_rows(x: Tensor, shape: torch.Size) -> Tensor:
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
-    return F.conv2d(x, weight, bias, *geometry)
+    return torch.convolution(x, weight, bias, *geometry[:3], False, [0] * (x.dim() - 2), geometry.groups)
 
 
 def convolution_gradients(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, wanted: list[bool]) -> Gradients:
     return torch.ops.aten.convolution_backward.default(
-        grad, x, weight, weight.shape[:1], *geometry[:3], False, [0, 0], geometry.groups, wanted
+        grad, x, weight, weight.shape[:1], *geometry[:3], False, [0] * (x.dim() - 2), geometry.groups, wanted
     )
 
 
@@ -80,6 +84,11 @@ class Method(NamedTuple):
 
 
 BY_TORCH = Method(convolve, convolution_gradients)
+
+
+def has_methods(x: Tensor) -> bool:
+    """Return whether ``choose_method`` is asked about this input. Its other methods avoid weak spots of oneDNN."""
+    return x.is_cpu and x.dim() == 4 and is_channels_last(x)
 
 
 @lowerable
@@ -103,12 +112,20 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: SavingContext[Geometry], grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), geometry, wanted = restore(ctx), ctx.state, list(ctx.needs_input_grad[:3])
-        if weight.dim() == 4:
-            return *choose_method(x, weight, geometry).backward(grad, x, weight, geometry, wanted), None
-        arguments = as_map(x), weight[..., None, None], geometry
-        of_x, of_weight, of_bias = choose_method(*arguments).backward(as_map(grad), *arguments, wanted)
-        of_x = None if of_x is None else as_rows(of_x, x.shape)
-        return of_x, None if of_weight is None else of_weight.flatten(1), of_bias, None
+        x, weight = x.to(grad.dtype), weight.to(grad.dtype)
+        if weight.dim() == 2:
+            return *matrix_gradients(grad, x, weight, wanted), None
+        method = choose_method(x, weight, geometry) if has_methods(x) else BY_TORCH
+        return *method.backward(grad, x, weight, geometry, wanted), None
+
+
+def matrix_gradients(grad: Tensor, x: Tensor, weight: Tensor, wanted: list[bool]) -> Gradients:
+    """Return the gradients of a linear layer."""
+    rows, of_weight = grad.reshape(-1, grad.shape[-1]), None
+    if wanted[1]:  # oneDNN copies the first operand, so the narrower one goes there.
+        pair = rows.T, x.reshape(-1, x.shape[-1]).T
+        of_weight = linear(*pair) if len(weight) <= weight.shape[1] or not x.is_cpu else linear(pair[1], pair[0]).T
+    return linear(rows, weight.T).view(x.shape) if wanted[0] else None, of_weight, rows.sum(0) if wanted[2] else None
 
 
 def with_backward(

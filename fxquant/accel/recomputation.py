@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fxquant.accel.conditions import is_plain_float
 from fxquant.fake_quantize.rounding import Context
 
 MIN_ELEMENTS = 1 << 17  # Recomputing fewer elements than this costs more in calls than the memory is worth.
@@ -35,24 +36,31 @@ class SavingContext[State](Context[State], Protocol):
 
 def is_large_float(x: Tensor) -> bool:
     """Return whether autograd is recording, and a tensor like ``x`` would be worth recomputing."""
-    if not (torch.is_grad_enabled() and x.is_cpu) or torch.compiler.is_compiling():
+    if not torch.is_grad_enabled() or torch.compiler.is_compiling():
         return False
-    return x.numel() >= MIN_ELEMENTS and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return is_plain_float(x) and x.numel() >= MIN_ELEMENTS
 
 
 def recomputable(result: Tensor, function: Callable[..., Tensor], *inputs: _Item) -> Tensor:
     """Note that ``function(*inputs)`` gives ``result`` again, and return ``result``."""
-    if result.requires_grad and is_large_float(result):
+    if is_large_float(result):
         _RECOMPUTATIONS[result] = result._version, Recomputation(function, inputs)
     return result
 
 
 def recomputation_of(x: Tensor | None) -> Recomputation | None:
     """Return how to recompute ``x``, or None if that is not known or ``x`` has been written to since."""
-    if x is None or not (x.requires_grad and is_large_float(x)):
+    if x is None or not is_large_float(x):
         return None
     version, recomputation = _RECOMPUTATIONS.get(x, (None, None))
-    return recomputation if version == x._version else None
+    return recomputation if version == x._version and _is_in_memory(recomputation) else None
+
+
+def _is_in_memory(item: _Item) -> bool:
+    """Return False once FSDP has freed a parameter. It gathers that again only after the reader's backward pass."""
+    if isinstance(item, Recomputation):
+        return all(map(_is_in_memory, item.inputs))
+    return item is None or item.untyped_storage().nbytes() > 0
 
 
 @functools.cache
@@ -72,9 +80,14 @@ class StraightThrough(torch.autograd.Function):
         return grad, None
 
 
-def stand_in(x: Tensor | None, recomputation: Recomputation | None = None) -> Recomputation | None:
-    """Return what an autograd function may save in place of ``x``. Call this before that function, not inside it."""
+def stand_in(x: Tensor | None, recomputation: Recomputation | None = None, nested: bool = True) -> Recomputation | None:
+    """Return what an autograd function may save in place of ``x``. Call this before that function, not inside it.
+
+    Without ``nested``, a recomputation whose own input has to be recomputed does not count.
+    """
     if x is None or (recomputation := recomputation or recomputation_of(x)) is None:
+        return None
+    if not nested and isinstance(recomputation.inputs[0], Recomputation):
         return None
     link = StraightThrough.apply(x, (_zero(x.dtype, x.device).expand(x.shape),))
     return Recomputation(recomputation.function, recomputation.inputs, link)

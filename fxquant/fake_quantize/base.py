@@ -12,6 +12,7 @@ from fxquant.fake_quantize.switched import Switched
 from fxquant.observer.base import Observer
 from fxquant.observer.masks import SENTINEL, Masks, find_sentinels
 from fxquant.scheme import SMALLEST_SCALE, Grid
+from fxquant.utils.lowering import lowerable
 from fxquant.utils.replicas import original_of, untracked
 
 _STEPS_BEYOND_ANY_GRID = 2.0**20
@@ -42,6 +43,7 @@ class FakeQuantize(Switched, Smoothing):
         self.register_buffer("scale", torch.ones_like(observer.min_val))
         self.register_buffer("zero_point", torch.zeros_like(observer.min_val))
 
+    @lowerable
     def forward(self, x: Any, on_grid: bool = False) -> Any:
         """``on_grid`` marks a tensor that this quantizer has rounded already, or a rearrangement of one."""
         if on_grid:

@@ -18,6 +18,7 @@ from fxquant.scheme import Grid, QuantizeScheme, along
 from fxquant.utils.lowering import lowerable
 
 _Settings = tuple[Grid, float, bool]
+_Code = int | Tensor
 
 
 class Context[State](Protocol):
@@ -54,20 +55,30 @@ def with_gradient_of(value: Tensor, other: Tensor) -> Tensor:
     return value.detach() + (other - other.detach())
 
 
-def rounded(x: Tensor, scale: Tensor, zero_point: Tensor, low: int, high: int) -> Tensor:
+def rounded(x: Tensor, scale: Tensor, zero_point: Tensor, low: _Code, high: _Code) -> Tensor:
     """Return y. The scale and the zero point must broadcast against ``x``."""
-    return _steps(x, scale).round_().clamp_(low - zero_point, high - zero_point).mul_(scale).to(x.dtype)
+    # On a CPU, one clamp between two tensors takes four times as long as these two.
+    codes = _steps(x, scale).round_().clamp_min_(low - zero_point).clamp_max_(high - zero_point)
+    return codes.mul_(scale).to(x.dtype)
+
+
+def gradient_terms(
+    x: Tensor, scale: Tensor, zero_point: Tensor, low: _Code, high: _Code, grad: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the gradient of ``x``, and each element's term of the scale's. An infinity counts as clamped."""
+    steps = _steps(x, scale)
+    nearest = steps.round()
+    codes = nearest.clamp_min(low - zero_point).clamp_max_(high - zero_point)
+    inside = nearest.eq_(codes)
+    # The clamp keeps infinity * 0 from giving NaN. ``nan_to_num`` would compile to a loop over single elements.
+    terms = codes.sub_(steps.clamp_(-1e30, 1e30).mul_(inside)).mul_(grad)
+    return inside.mul_(grad), terms
 
 
 def gradients(x: Tensor, scale: Tensor, zero_point: Tensor, low: int, high: int, grad: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the gradients of ``x`` and of ``scale``. An infinity counts as any other clamped value."""
-    steps = _steps(x, scale)
-    nearest = steps.round()
-    codes = nearest.clamp(low - zero_point, high - zero_point)
-    inside = nearest.eq_(codes)
-    # The clamp keeps infinity * 0 from giving NaN. ``nan_to_num`` would compile to a loop over single elements.
-    grad_scale = codes.sub_(steps.clamp_(-1e30, 1e30).mul_(inside)).mul_(grad).sum_to_size(scale.shape)
-    return inside.mul_(grad).to(x.dtype), grad_scale
+    """Return the gradients of ``x`` and of ``scale``."""
+    of_x, terms = gradient_terms(x, scale, zero_point, low, high, grad)
+    return of_x.to(x.dtype), terms.sum_to_size(scale.shape)
 
 
 @lowerable
@@ -80,7 +91,7 @@ def round_gradients(x: Tensor, grid: Grid, grad: Tensor) -> tuple[Tensor, Tensor
     return gradients(x, *_arguments(grid, x), grad)
 
 
-def learned_gradient(grad_scale: Tensor, sign: Tensor | None, gradient_scale: float) -> Tensor | None:
+def learned_gradient(grad_scale: Tensor, sign: Tensor | None, gradient_scale: float | Tensor) -> Tensor | None:
     """Return the gradient of the parameter, if any, whose magnitude is the grid's scale and whose sign is given."""
     return None if sign is None else (grad_scale.reshape(-1) * sign).mul_(gradient_scale)
 

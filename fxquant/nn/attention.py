@@ -17,6 +17,9 @@ class AttentionOptions(NamedTuple):
     is_causal: bool
     scale: float | None
 
+    def scale_for(self, query: Tensor) -> float:
+        return query.shape[-1] ** -0.5 if self.scale is None else self.scale
+
 
 class QuantizedAttention(nn.Module):
     """softmax(Q K^T * scale + mask) V, with the softmax's result quantized. The caller quantizes Q, K and V."""
@@ -62,13 +65,22 @@ def attend(
     # Scores overflow FP16, so torch's own attention keeps them in float32 too.
     with torch.autocast(device, enabled=False) if autocasts and in_fp16 else contextlib.nullcontext():
         query, key = (query.float(), key.float()) if in_fp16 else (query, key)
-        scores = query @ key.transpose(-2, -1) * (query.shape[-1] ** -0.5 if options.scale is None else options.scale)
-    if options.is_causal:
-        visible = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
-        scores = scores.masked_fill(~visible, -torch.inf)
-    weights = scores.softmax(-1) if mask is None else _masked_softmax(scores, mask)
+        scores = query @ key.transpose(-2, -1) * options.scale_for(query)
+    visible = causal_mask(0, *scores.shape[-2:], scores.device) if options.is_causal else None
+    weights = attention_weights(scores, visible, mask)
     weights = quantizer(weights.half() if in_fp16 else weights)
     return (F.dropout(weights, options.dropout_p) if options.dropout_p else weights) @ value
+
+
+def causal_mask(first: int, queries: int, keys: int, device: torch.device) -> Tensor:
+    """Return which keys each query may see, for a run of queries that starts at position ``first``."""
+    return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(first)
+
+
+def attention_weights(scores: Tensor, visible: Tensor | None, mask: Tensor | None) -> Tensor:
+    if visible is not None:
+        scores = scores.masked_fill(~visible, -torch.inf)
+    return scores.softmax(-1) if mask is None else _masked_softmax(scores, mask)
 
 
 def _masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:

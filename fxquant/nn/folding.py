@@ -96,8 +96,10 @@ class FoldedWeights(QuantizedWeights):
             return self.quantize_operands(weight, bias, source, factor)
         return self.quantize_operands((weight * factor).to(weight.dtype), bias, source)
 
-    def rounded_as_if_folded(self, weight: Tensor, scale: Constant) -> Tensor:
+    @lowerable
+    def rounded_as_if_folded(self, weight: Tensor, source: FakeQuantize | None, scale: Constant) -> Tensor:
         """Return the plain weight with the rounding errors that it will have once BN and ``scale`` are folded in."""
+        weight = self.rescaled(weight, source)
         if self.folding_only_rescales:
             return self.weight_fake_quant(weight)
         factor = self.by_output_channel(self.affine(weight, scale, None)[0].detach(), weight)

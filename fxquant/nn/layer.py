@@ -109,7 +109,7 @@ class QuantizedLayer(FoldedWeights):
 
     def before_training_bn(self, inputs: LayerInputs) -> Tensor:
         """Return the layer's output before BN, with the weight rounded to the folded grid."""
-        weight = self.rounded_as_if_folded(self.rescaled(inputs.weight, inputs.source), inputs.scale)
+        weight = self.rounded_as_if_folded(inputs.weight, inputs.source, inputs.scale)
         return self._unfolded_product(inputs, Operands(weight, inputs.bias))
 
     @lowerable

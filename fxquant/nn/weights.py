@@ -9,7 +9,7 @@ from fxquant.fake_quantize import FakeQuantize
 from fxquant.fake_quantize.rounding import fake_quantize
 from fxquant.scheme import Grid, QuantizeScheme, along, usable_scale
 
-_BIAS_LIMIT = 1 << 30  # Half of int32's range; the other half is left for the sum of products.
+BIAS_LIMIT = 1 << 30  # Half of int32's range; the other half is left for the sum of products.
 _NARROW_BIAS = QuantizeScheme(pot_scale=True)
 
 
@@ -87,8 +87,8 @@ class QuantizedWeights(nn.Module):
         if bias is not None and self.bias_bit == 8:
             ends = (each.float().reshape(1) for each in bias.detach().aminmax())
             bias_grid = _NARROW_BIAS.grid(*_NARROW_BIAS.fit(*ends), None)
-        elif bias is not None and source is not None and self._has_int32_bias(source):
-            grid, bias_grid = _fit_bias(grid, bias.detach(), source.grid().scale)
+        elif bias is not None and source is not None and self.has_int32_bias(source):
+            grid, bias_grid = fit_bias(grid, bias.detach(), source.grid().scale)
         if grid is not own_grid:
             rounded = fake_quantize(rounded, grid, clips=False)
         if bias is None or bias_grid is None or not self.bias_bit:
@@ -110,14 +110,14 @@ class QuantizedWeights(nn.Module):
             rounded, bias, replace(grid, scale=scale, zero_point=zero_point, axis=1 - self.output_axis, block_size=size)
         )
 
-    def _has_int32_bias(self, source: FakeQuantize) -> bool:
+    def has_int32_bias(self, source: FakeQuantize) -> bool:
         """Return whether the bias must fit an int32 accumulator. A float bias has to only in eval mode."""
         if (self.training and not self.bias_bit) or not source.quantizing or source.axis is not None:
             return False
         return all(each.bitwidth <= 8 and each.scheme.format.is_integer for each in (source, self.weight_fake_quant))
 
 
-def _fit_bias(grid: Grid, bias: Tensor, input_scale: Tensor) -> tuple[Grid, Grid]:
+def fit_bias(grid: Grid, bias: Tensor, input_scale: Tensor) -> tuple[Grid, Grid]:
     """Return the weight's grid and the bias's, which has int32 codes with the step input_scale * weight_scale.
 
     In a dead channel that step is too fine to hold the bias. Runtimes round even a float bias to it, and overflow.
@@ -125,9 +125,9 @@ def _fit_bias(grid: Grid, bias: Tensor, input_scale: Tensor) -> tuple[Grid, Grid
     """
     # Several output channels share a weight scale when it is per tensor, or in a grouped transposed convolution.
     sharing = bias.numel() // grid.scale.numel()
-    needed = bias.abs().reshape(sharing, -1).amax(0).float() / (input_scale * _BIAS_LIMIT)
+    needed = bias.abs().reshape(sharing, -1).amax(0).float() / (input_scale * BIAS_LIMIT)
     wider = torch.exp2(needed.log2().ceil() + (9 if sharing == 1 else 0))
     scale = torch.where(needed > grid.scale, wider, grid.scale)
     step = input_scale * (scale if grid.axis is None else scale.repeat(sharing))
-    bias_grid = Grid(step, torch.zeros_like(step), -_BIAS_LIMIT, _BIAS_LIMIT, None if grid.axis is None else 0)
+    bias_grid = Grid(step, torch.zeros_like(step), -BIAS_LIMIT, BIAS_LIMIT, None if grid.axis is None else 0)
     return replace(grid, scale=scale), bias_grid

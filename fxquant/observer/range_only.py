@@ -12,9 +12,9 @@ from fxquant.utils.replicas import original_of
 _DECAY = 0.1
 
 
-def follow(extremes: Tensor, min_val: Tensor, max_val: Tensor, count: Tensor) -> None:
-    """Widen a range to ``extremes`` at once, or narrow it by a share of the way there."""
-    low, high = extremes.float()
+def follow(low: Tensor, high: Tensor, min_val: Tensor, max_val: Tensor, count: Tensor) -> None:
+    """Widen a range to ``low..high`` at once, or narrow it by a share of the way there."""
+    low, high = low.float(), high.float()
     # A step that overflowed in half precision is skipped by the optimizer, and must leave no trace here.
     finite = low.isfinite() & high.isfinite()
     min_val.copy_(torch.where(finite, torch.minimum(low, min_val.lerp(low, _DECAY)), min_val))
@@ -28,7 +28,7 @@ def extremes_of(values: Tensor) -> Tensor:
 
 @lowerable
 def follow_values(values: Tensor, min_val: Tensor, max_val: Tensor, count: Tensor) -> None:
-    follow(extremes_of(values), min_val, max_val, count)
+    follow(*torch.aminmax(values), min_val, max_val, count)
 
 
 class RangeObserver(Observer):
@@ -75,7 +75,7 @@ class RangeObserver(Observer):
         elif calibrating:
             super().forward(extremes)
         else:
-            follow(extremes, self.min_val, self.max_val, self.count)
+            follow(extremes[0], extremes[1], self.min_val, self.max_val, self.count)
 
     def reset(self) -> None:
         """Forget the range, but keep the smoothing scale."""

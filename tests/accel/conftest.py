@@ -1,11 +1,10 @@
 import pytest
 
 from fxquant.accel import recomputation
-from fxquant.accel.paths import float_product, fused_training, integer_evaluation, integer_product, onednn_linear
+from fxquant.accel.paths import float_product, integer_evaluation, integer_product, onednn_linear
 
 THRESHOLDS = {
     recomputation: "MIN_ELEMENTS",
-    fused_training: "MIN_RECOMPUTED",
     integer_evaluation: "MIN_INPUTS",
     integer_product: "MIN_PRODUCTS",
     float_product: "MIN_MATRIX",

@@ -88,7 +88,7 @@ class SharedBranch(nn.Module):
 def test_a_shared_bn_updates_its_statistics_in_the_order_of_its_calls():
     fused, x = calibrated(lively(SharedBranch())).train(), images()
     models = fused, hooked(fused)
-    assert ["NormAndRound" in backward_nodes(each(x)) for each in models] == [True, False]
+    assert ["_Fused" in backward_nodes(each(x)) for each in models] == [True, False]
     torch.testing.assert_close(*(each.shared[1].state_dict() for each in models), rtol=1e-4, atol=1e-4)
 
 

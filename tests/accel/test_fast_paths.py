@@ -74,9 +74,9 @@ CASES = {
     "compiled_quantizers": Case(wide, train, "CompiledFxGraph", "compiled"),
     "early_exits": Case(convolutions, calibrate, "aten::aminmax"),
     "float_product": Case(convolutions, train, "_Product"),
-    "fused_evaluation": Case(rounded_in_float, evaluate, "aten::clamp"),
-    "fused_tracking": Case(convolutions, train, "StraightThrough"),
-    "fused_training": Case(convolutions, train, "_NormAndRound"),
+    "fused_operands": Case(convolutions, train, "StraightThrough"),
+    "fused_steps": Case(transformer, train, "_Fused"),
+    "fused_training": Case(convolutions, train, "aten::addcmul_"),
     "integer_evaluation": Case(convolutions, evaluate, "onednn::qconv_pointwise", available=HAS_INT8),
     "integer_product": Case(wide, train, "onednn::qconv_pointwise", available=HAS_INT8),
     "max_pool": Case(convolutions, train, "_MaxPool"),
@@ -85,9 +85,9 @@ CASES = {
     "operand_cache": Case(convolutions, evaluate, "aten::equal"),
     "padded_gradient": Case(small_maps, train, "aten::constant_pad_nd"),
     "pointwise_matrices": Case(small_maps, train, "aten::permute"),
-    "recomputed_attention": Case(transformer, train, "aten::softmax"),
+    "recomputed_attention": Case(transformer, train, "_Attention"),
     "recomputed_rounding": Case(transformer, train, "_RoundRecomputed"),
-    "recomputed_steps": Case(transformer, train, "aten::gelu"),
+    "recomputed_steps": Case(transformer, train, "aten::layer_norm"),
 }
 
 
@@ -135,7 +135,7 @@ def test_the_switch_takes_effect_at_once_whenever_the_model_was_prepared():
         prepared = calibrated(lively(Residual())).train()
         nodes = backward_nodes(prepared(images())).split()
     assert {each for each in nodes if each.startswith("_")} == {"_RoundBackward"}
-    assert "_NormAndRound" in backward_nodes(prepared(images()))
+    assert "_Fused" in backward_nodes(prepared(images()))
 
 
 IN_A_NEW_PROCESS = {
@@ -144,7 +144,7 @@ import pickle, sys, torch
 from tests.accel.comparing import backward_nodes
 with open(sys.argv[1], "rb") as file:
     model = pickle.load(file)
-assert "_NormAndRound" in backward_nodes(model.train()(torch.randn(4, 3, 16, 16)))
+assert "_Fused" in backward_nodes(model.train()(torch.randn(4, 3, 16, 16)))
 """,
     "a quantizer alone": """
 import sys, torch

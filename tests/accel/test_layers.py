@@ -32,7 +32,7 @@ def test_the_one_pass_kernel_equals_the_separate_steps(activation, backend, pool
     fused, x = calibrated(network(activation, pooled), backend).train(), images(8)
     models = pickle.loads(pickle.dumps(fused)), hooked(fused)
     outputs = [each(x) for each in models]
-    assert ["NormAndRound" in backward_nodes(y) for y in outputs] == [True, False]
+    assert ["_Fused" in backward_nodes(y) for y in outputs] == [True, False]
     assert snr(*outputs) > 60
     assert_same_gradients([y.square().sum() for y in outputs], models, 35)
     torch.testing.assert_close(*(each.state_dict() for each in models), rtol=1e-3, atol=1e-3)

@@ -20,7 +20,7 @@ def test_gradients_equal_those_from_kept_tensors(functional, options, order):
     for model in models:
         torch.manual_seed(0)
         outputs.append(model(x))
-    assert ["_RecomputedBackward" in backward_nodes(y) for y in outputs] == ["dropout_p" not in options, False]
+    assert ["_AttentionBackward" in backward_nodes(y) for y in outputs] == [True, False]
     assert snr(*outputs) > 100
     losses = [y.square().sum() for y in outputs]
     if order == 2:

@@ -1,4 +1,4 @@
-"""Runs convolutions channels-last, which is much faster on a CPU, without letting that show.
+"""Runs convolutions channels-last, which is much faster on a CPU and on tensor cores, without letting that show.
 
 The input of each layer is converted. The layout then spreads through operations that do not care about it, and is
 undone before any that might: a view, dropout (whose mask follows memory order), untraced code or the output.
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxquant.accel.chains import Started
+from fxquant.accel.conditions import is_on_known_device
 from fxquant.accel.graphs import CONVERTS_LAYOUT, READS_SHAPES, graph_pass, module_node
 from fxquant.accel.layouts import has_channels_innermost, in_layout, is_channels_last
 from fxquant.accel.registry import fast_path
@@ -36,14 +37,14 @@ def applies(x: Tensor, layer: QuantizedLayer, source: FakeQuantize | None) -> bo
 
 
 def to_channels_last(x: object, layer: QuantizedLayer, source: FakeQuantize | None) -> object:
-    if not (isinstance(x, Tensor) and x.is_cpu) or is_channels_last(x) or not applies(x, layer, source):
+    if not (isinstance(x, Tensor) and is_on_known_device(x)) or is_channels_last(x) or not applies(x, layer, source):
         return x
     return in_layout(x, torch.channels_last)
 
 
 def restore_layout(x: object, order: Order) -> object:
     """Return ``x`` with its axes in the float model's ``order``."""
-    if order == _CHANNELS_LAST or not (isinstance(x, Tensor) and x.is_cpu and x.dim() == len(order)):
+    if order == _CHANNELS_LAST or not (isinstance(x, Tensor) and is_on_known_device(x) and x.dim() == len(order)):
         return x  # No conversion has changed its layout.
     if order == _CONTIGUOUS:
         return in_layout(x, torch.contiguous_format)
@@ -138,13 +139,17 @@ def _spread(region: Region, layers: set[fx.Node]) -> dict[fx.Node, list[fx.Node]
     converted: dict[fx.Node, list[fx.Node]] = {}
     for node in region.graph.nodes:
         module, operands = region.called(node), []
-        if isinstance(module, FakeQuantize | RangeObserver) or node in layers:
+        if isinstance(module, FakeQuantize | RangeObserver) or node in layers or _drops_nothing(module):
             operands = node.all_input_nodes[:1]
         elif region.kind(node) in _ELEMENTWISE | _ON_MAPS and not (module is not None and has_hooks(module)):
             operands = region.operands(node)
         if node in layers or (converted.keys() & operands and not _is_mean(region, node)):
             converted[node] = operands
     return converted
+
+
+def _drops_nothing(module: nn.Module | None) -> bool:
+    return type(module) is nn.Dropout and not module.p and not has_hooks(module)
 
 
 def _is_mean(region: Region, node: fx.Node) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fxquant.accel.compiler import BackwardKernel, Kernel, worth_compiling
+from fxquant.accel.compiler import LONG_SUM, BackwardKernel, Kernel, worth_compiling
 from fxquant.accel.layouts import dense_view, is_dense, shaped_like
 from fxquant.accel.registry import fast_path
 from fxquant.fake_quantize.rounding import gradients, round_gradients, round_values, rounded
@@ -21,7 +21,8 @@ _ROUNDED, _GRADIENTS, _FOLLOW = Kernel(rounded), BackwardKernel(gradients), Kern
 @fast_path("compiled_quantizers")
 def applies(kernel: Kernel[Any], x: Tensor, channels: int = 1, axis: int | None = None) -> bool:
     has_rows = axis == 0 and x.numel() > channels
-    return (channels == 1 or has_rows) and worth_compiling(kernel, x, channels == 1)
+    is_vector = channels == 1 and (x.is_cuda or x.numel() > LONG_SUM)
+    return (is_vector or (channels > 1 and has_rows)) and worth_compiling(kernel, x)
 
 
 @lowers(round_values, when=lambda x, grid: applies(_ROUNDED, x, grid.scale.numel(), grid.axis))

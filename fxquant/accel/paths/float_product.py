@@ -6,8 +6,7 @@ It is also the way by which a layer reaches the methods of other paths, and oneD
 import torch
 from torch import Tensor
 
-from fxquant.accel.layouts import is_channels_last
-from fxquant.accel.products import BY_TORCH, choose_method, geometry_of, is_float32_product, with_backward
+from fxquant.accel.products import BY_TORCH, choose_method, geometry_of, has_methods, product_type, with_backward
 from fxquant.accel.recomputation import recomputation_of
 from fxquant.accel.registry import fast_path
 from fxquant.nn import QuantizedLayer
@@ -15,20 +14,19 @@ from fxquant.nn.weights import Operands
 from fxquant.utils.lowering import lowers
 from fxquant.utils.matmul import linear
 
-MIN_MATRIX = 1 << 14  # A linear layer with fewer weights runs its own operation.
+MIN_MATRIX = 1 << 14  # A linear layer with fewer weights gains nothing from oneDNN.
 
 
 @fast_path("float_product")
 def applies(layer: QuantizedLayer, x: Tensor, operands: Operands, *others: object) -> bool:
     weight = operands.weight
-    if not is_float32_product(layer, x, operands):
+    if product_type(layer, x, operands) is None:
         return False
+    if recomputation_of(x) is not None or recomputation_of(weight) is not None:
+        return True
     if weight.dim() == 2:
-        return weight.numel() >= MIN_MATRIX
-    if not is_channels_last(x):
-        return False
-    has_method = choose_method(x, weight, geometry_of(layer)) is not BY_TORCH
-    return has_method or recomputation_of(x) is not None or recomputation_of(weight) is not None
+        return x.is_cpu and x.dtype == weight.dtype == torch.float32 and weight.numel() >= MIN_MATRIX
+    return has_methods(x) and choose_method(x, weight, geometry_of(layer)) is not BY_TORCH
 
 
 @lowers(QuantizedLayer.product, when=applies)
@@ -38,5 +36,6 @@ def _product(layer: QuantizedLayer, x: Tensor, operands: Operands, *others: obje
         if weight.dim() == 2:
             y = linear(x, weight, bias)
         else:
-            y = choose_method(x, weight, geometry).forward(x, weight, bias, geometry)
+            method = choose_method(x, weight, geometry) if has_methods(x) else BY_TORCH
+            y = method.forward(x, weight, bias, geometry)
     return with_backward(y, x, operands, geometry)

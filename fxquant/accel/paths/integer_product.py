@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from fxquant.accel import int8
-from fxquant.accel.codes import Codes, decode, encode
+from fxquant.accel.codes import Codes, decode, encode, unsigned_grid
 from fxquant.accel.layouts import has_channels_innermost, in_layout, is_channels_last
-from fxquant.accel.products import geometry_of, is_float32_product, with_backward
+from fxquant.accel.products import geometry_of, product_type, with_backward
 from fxquant.accel.recomputation import Recomputation, recomputation_of
 from fxquant.accel.registry import fast_path
 from fxquant.fake_quantize import FakeQuantize
@@ -27,7 +27,7 @@ def applies(layer: QuantizedLayer, x: Tensor, operands: Operands, source: FakeQu
     windows = weight.shape[1] * geometry.stride[0] * geometry.stride[1]
     if geometry.groups > 1 or weight.numel() < _USES_OF_INPUT * windows or x.numel() < _USES_OF_WEIGHT * windows:
         return False
-    if not is_float32_product(layer, x, operands):
+    if weight.dim() not in (2, 4) or product_type(layer, x, operands) is not torch.float32:
         return False
     pays = not torch.is_grad_enabled() or x.numel() // windows * weight.numel() >= MIN_PRODUCTS
     return pays and int8.is_exact(source, layer.weight_fake_quant)
@@ -38,8 +38,9 @@ def _product(layer: QuantizedLayer, x: Tensor, operands: Operands, source: FakeQ
     weight, geometry, recomputation = operands.weight, geometry_of(layer), recomputation_of(x)
     is_linear = weight.dim() == 2
     with torch.no_grad():
-        if recomputation is not None and recomputation.function is decode and not is_linear:
-            codes: Codes | None = Codes._make(recomputation.inputs)
+        first = recomputation and recomputation.inputs[0]
+        if isinstance(first, Tensor) and first.dtype == torch.uint8 and not is_linear:  # A fused step has kept them.
+            codes = None if x.sum().isnan() else Codes(first, *unsigned_grid(source))
         else:
             codes = encode(x.contiguous() if is_linear else x.contiguous(memory_format=torch.channels_last), source)
         y = codes and int8.multiply(codes, operands, layer.weight_fake_quant, geometry, int8.Epilogue())

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from fxquant.accel.conditions import may_skip
+from fxquant.accel.conditions import is_plain_float, may_skip
 from fxquant.accel.graphs import graph_pass, module_node
 from fxquant.accel.registry import fast_path
 from fxquant.fake_quantize.rounding import Context
@@ -15,9 +15,9 @@ _State = tuple[_Options, torch.Size, tuple[int, ...]]
 
 @fast_path("max_pool")
 def applies(pool: nn.MaxPool2d, x: Tensor) -> bool:
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"):
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
-    return type(x) is Tensor and x.requires_grad and x.is_cpu and not pool.return_indices and may_skip(pool)
+    return is_plain_float(x) and x.requires_grad and not pool.return_indices and may_skip(pool)
 
 
 class _MaxPool(torch.autograd.Function):

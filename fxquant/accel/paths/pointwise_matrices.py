@@ -1,8 +1,9 @@
 """A 1x1 convolution of few positions as matrix products, since oneDNN's convolution is slow there."""
 
+import torch
 from torch import Tensor
 
-from fxquant.accel.products import POINTWISE, Geometry, Gradients, Method, choose_method
+from fxquant.accel.products import POINTWISE, Geometry, Gradients, Method, choose_method, matrix_gradients
 from fxquant.accel.registry import fast_path
 from fxquant.utils.lowering import lowers
 from fxquant.utils.matmul import linear
@@ -12,7 +13,8 @@ _MAX_POSITIONS = 2048
 
 @fast_path("pointwise_matrices")
 def applies(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
-    return geometry == POINTWISE and x.numel() <= _MAX_POSITIONS * x.shape[1] and weight.shape[2:] == (1, 1)
+    small = geometry == POINTWISE and x.numel() <= _MAX_POSITIONS * x.shape[1] and weight.shape[2:] == (1, 1)
+    return small and x.dtype == torch.float32
 
 
 @lowers(choose_method, when=applies)
@@ -25,13 +27,7 @@ def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry)
 
 
 def _backward(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, wanted: list[bool]) -> Gradients:
-    grad, x = grad.permute(0, 2, 3, 1), x.permute(0, 2, 3, 1)
-    rows, of_weight = grad.flatten(0, 2), None
-    if wanted[1]:  # The first operand is copied, so the narrower one goes there.
-        pair = rows.T, x.flatten(0, 2).T
-        of_weight = linear(*pair) if weight.shape[0] <= weight.shape[1] else linear(pair[1], pair[0]).T
-    return (
-        linear(rows, weight.flatten(1).T).view(x.shape).permute(0, 3, 1, 2) if wanted[0] else None,
-        None if of_weight is None else of_weight.reshape(weight.shape),
-        rows.sum(0) if wanted[2] else None,
-    )
+    rows = grad.permute(0, 2, 3, 1), x.permute(0, 2, 3, 1), weight.flatten(1)
+    of_x, of_weight, of_bias = matrix_gradients(*rows, wanted)
+    of_x = None if of_x is None else of_x.permute(0, 3, 1, 2)
+    return of_x, None if of_weight is None else of_weight.reshape(weight.shape), of_bias

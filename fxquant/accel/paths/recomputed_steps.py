@@ -1,9 +1,8 @@
-"""Lets the backward pass recompute the results of layer norm and GELU.
+"""Lets the backward pass recompute the result of a layer norm.
 
-Both save their input anyway, so the quantizer after them then need not save its own.
+That saves its input anyway, so the quantizer after it then need not save its own.
 """
 
-import functools
 from collections.abc import Sequence
 
 import torch.nn.functional as F
@@ -18,7 +17,7 @@ from fxquant.graph.region import Region
 
 @fast_path("recomputed_steps")
 def applies(y: Tensor, module: nn.Module | None) -> bool:
-    return type(y) is Tensor and is_large_float(y) and (module is None or may_skip(module))
+    return is_large_float(y) and y.requires_grad and (module is None or may_skip(module))
 
 
 def after_layer_norm(
@@ -34,20 +33,13 @@ def after_layer_norm(
         return y
     if module is not None:
         normalized_shape, weight, bias, eps = module.normalized_shape, module.weight, module.bias, module.eps
+    if y.dtype != x.dtype or any(each is not None and each.dtype != x.dtype for each in (weight, bias) if x.is_cuda):
+        return y  # Autocast has converted an operand, and the layer norm has saved only the copy.
     return recomputable(y, lambda x, a, b: F.layer_norm(x, normalized_shape, a, b, eps), x, weight, bias)
-
-
-def after_gelu(y: Tensor, module: nn.GELU | None, x: Tensor, approximate: str = "none") -> Tensor:
-    if not applies(y, module):
-        return y
-    return recomputable(y, functools.partial(F.gelu, approximate=getattr(module, "approximate", approximate)), x)
 
 
 @graph_pass
 def _follow_steps(region: Region) -> None:
     for node in list(region.graph.nodes):
-        cls = type(region.called(node))
-        if cls is nn.LayerNorm or node.target is F.layer_norm:
+        if type(region.called(node)) is nn.LayerNorm or node.target is F.layer_norm:
             call_after(node, after_layer_norm)
-        elif cls is nn.GELU or node.target is F.gelu:
-            call_after(node, after_gelu)

@@ -1,0 +1,32 @@
+"""Runs the steps of a chain, or a quantizer that is called by itself, as one kernel each way."""
+
+from torch import Tensor
+
+from fxquant.accel.chains import PRODUCT, Tail, run_tail
+from fxquant.accel.conditions import is_plain_float, may_skip, only_rounds
+from fxquant.accel.fusion import Fusion
+from fxquant.accel.registry import fast_path
+from fxquant.fake_quantize import FakeQuantize
+from fxquant.utils.lowering import lowers, reference_of
+
+
+@fast_path("fused_steps")
+def applies(x: object) -> bool:
+    return is_plain_float(x)
+
+
+@lowers(run_tail, when=lambda y, steps, other=None: bool(steps) and applies(y))
+def _run_tail(y: Tensor, steps: Tail, other: object = None) -> Tensor:
+    if steps[0][0] == PRODUCT and is_plain_float(other) and other.numel() > y.numel() and y.shape[2:] == (1, 1):
+        y, other = other, y  # The gate came first.
+    return Fusion(y).finish(steps, other)
+
+
+def _is_plain_call(quantizer: FakeQuantize, x: object, on_grid: bool = False) -> bool:
+    return not on_grid and only_rounds(quantizer) and applies(x) and may_skip(quantizer)
+
+
+@lowers(FakeQuantize.forward, when=_is_plain_call)
+def _round(quantizer: FakeQuantize, x: Tensor, on_grid: bool = False) -> Tensor:
+    fusion = Fusion(x)
+    return fusion.run() if fusion.take_rounding(quantizer) else reference_of(FakeQuantize.forward)(quantizer, x)
