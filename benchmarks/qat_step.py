@@ -85,8 +85,11 @@ class Job:
         self.model, self.x, self.labels, self.autocast = model, x, labels, autocast
         self.optimizer = torch.optim.SGD(model.parameters(), lr=1e-6, momentum=0.9)
 
+    def precision(self):
+        return torch.autocast(self.x.device.type, self.autocast, enabled=self.autocast is not None)
+
     def loss(self):
-        with torch.autocast(self.x.device.type, self.autocast, enabled=self.autocast is not None):
+        with self.precision():
             y = self.model(self.x)
             return F.cross_entropy(getattr(y, "logits", y), self.labels)
 
@@ -97,7 +100,8 @@ class Job:
 
     @torch.no_grad()
     def evaluate(self):
-        self.loss()
+        with self.precision():
+            self.model(self.x)
 
     def saved_bytes(self):
         """Return the bytes that are saved for the backward pass, other than parameters."""

@@ -13,7 +13,7 @@ def train():
     import torchvision
 
     x, labels = torch.randn(32, 3, 64, 64), torch.randint(1000, (32,))
-    job = qat_step.Job(qat_step.with_fxquant(torchvision.models.mobilenet_v2(), x).train(), x, labels)
+    job = qat_step.Job(qat_step.calibrated(torchvision.models.mobilenet_v2(), x).train(), x, labels)
     times = [qat_step.timed(job.step, x.device) for _ in range(80)]
     steady = statistics.median(times[-10:])
     last_pause = max((n for n, each in enumerate(times) if each > 3 * steady), default=-1) + 1

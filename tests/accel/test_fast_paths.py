@@ -41,9 +41,8 @@ def convolutions():
     return Residual(), images()
 
 
-def rounded_in_float():
-    """A linear layer takes no codes, so the chain before it must round its result."""
-    return nn.Sequential(cbr(3, 8), cbr(8, 8), nn.Linear(16, 4)), images()
+def depthwise():
+    return nn.Sequential(cbr(3, 8), cbr(8, 8, groups=8), nn.Conv2d(8, 4, 1)), images()
 
 
 def small_maps():
@@ -64,6 +63,7 @@ class Case(NamedTuple):
     evidence: str  # An operation that the profiler sees more often with the path than without it.
     kernels: str = "eager"
     available: bool = True
+    backend: str = "tensorrt"
 
 
 HAS_INT8 = int8.largest_product() > 0
@@ -77,7 +77,7 @@ CASES = {
     "fused_operands": Case(convolutions, train, "StraightThrough"),
     "fused_steps": Case(transformer, train, "_Fused"),
     "fused_training": Case(convolutions, train, "aten::addcmul_"),
-    "integer_evaluation": Case(convolutions, evaluate, "onednn::qconv_pointwise", available=HAS_INT8),
+    "integer_evaluation": Case(depthwise, evaluate, "onednn::qconv_pointwise", available=HAS_INT8),
     "integer_product": Case(wide, train, "onednn::qconv_pointwise", available=HAS_INT8),
     "max_pool": Case(convolutions, train, "_MaxPool"),
     "memory_order": Case(convolutions, calibrate, "aten::permute"),
@@ -86,7 +86,7 @@ CASES = {
     "padded_gradient": Case(small_maps, train, "aten::constant_pad_nd"),
     "pointwise_matrices": Case(small_maps, train, "aten::permute"),
     "recomputed_attention": Case(transformer, train, "_Attention"),
-    "recomputed_rounding": Case(transformer, train, "_RoundRecomputed"),
+    "recomputed_rounding": Case(transformer, train, "StraightThrough", backend="academic"),
     "recomputed_steps": Case(transformer, train, "aten::layer_norm"),
 }
 
@@ -108,7 +108,7 @@ def test_a_fast_path_runs_and_gives_the_results_of_the_reference(name, request):
     if not (case := CASES[name]).available:
         pytest.skip("needs oneDNN's kernels")
     model, x = case.build()
-    prepared = calibrated(lively(model), batch=x)
+    prepared = calibrated(lively(model), case.backend, batch=x)
     fxquant.set_kernel_mode(case.kernels)
     request.addfinalizer(lambda: fxquant.set_kernel_mode("auto"))
     with reference_path(), mock.patch.object(FAST_PATHS[name], "condition", side_effect=AssertionError):
