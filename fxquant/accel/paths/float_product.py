@@ -31,11 +31,15 @@ def applies(layer: QuantizedLayer, x: Tensor, operands: Operands, *others: objec
 
 @lowers(QuantizedLayer.product, when=applies)
 def _product(layer: QuantizedLayer, x: Tensor, operands: Operands, *others: object) -> Tensor:
-    weight, bias, geometry = operands.weight, operands.bias, geometry_of(layer)
+    dtype, geometry = product_type(layer, x, operands), geometry_of(layer)
+    if recomputation_of(x) is None:  # Then autocast's narrower copy is the one to save.
+        x = x.to(dtype)
     with torch.no_grad():
+        bias = None if operands.bias is None else operands.bias.to(dtype)
+        narrow, weight = x.to(dtype), operands.weight.to(dtype)
         if weight.dim() == 2:
-            y = linear(x, weight, bias)
+            y = linear(narrow, weight, bias)
         else:
-            method = choose_method(x, weight, geometry) if has_methods(x) else BY_TORCH
-            y = method.forward(x, weight, bias, geometry)
+            method = choose_method(narrow, weight, geometry) if has_methods(x) else BY_TORCH
+            y = method.forward(narrow, weight, bias, geometry)
     return with_backward(y, x, operands, geometry)
