@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fxquant.accel.compiler import Kernel
 from fxquant.accel.conditions import gives_8_bit_codes
-from fxquant.accel.layouts import dense_view, shaped_like
+from fxquant.accel.layouts import shaped_like
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.utils.modules import has_hooks
 
@@ -51,12 +51,16 @@ def _decoded(codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
     return codes.float().sub_(zero_point).mul_(scale)
 
 
+def _flat(x: Tensor) -> Tensor:
+    return x.as_strided((x.numel(),), (1,)).detach()
+
+
 def encode(x: Tensor, source: FakeQuantize) -> Codes | None:
     """Return the codes of a dense result of ``source``, or None if it holds NaN, which has no code."""
     grid = unsigned_grid(source)
-    codes, total = _encoded(dense_view(x, x, 0), *grid)
+    codes, total = _encoded(_flat(x), *grid)
     return None if math.isnan(total.item()) else Codes(shaped_like(codes, x), *grid)
 
 
 def decode(codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
-    return shaped_like(_decoded(dense_view(codes, codes, 0), scale, zero_point), codes)
+    return shaped_like(_decoded(_flat(codes), scale, zero_point), codes)

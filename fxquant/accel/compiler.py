@@ -179,6 +179,8 @@ def _options() -> dict[str, Any]:
         "realize_reads_threshold": 32,  # Computing a value twice is cheaper here than storing it.
         "realize_acc_reads_threshold": 32,
         "realize_opcount_threshold": 128,
+        "split_reductions": False,  # The kernels sum in two stages anyway, and each further one is a launch.
+        "aggressive_fusion": True,  # Small sums then share a launch even if they read different tensors.
         "eager_numerics.division_rounding": True,  # Triton's default division would move values across ties.
     }
     return {name: value for name, value in wanted.items() if name in list_options()}

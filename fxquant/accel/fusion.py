@@ -283,6 +283,8 @@ class _Fused(torch.autograd.Function):
             return None, *recomputation.gradients_of(separate, (x, *learned), ctx.needs_input_grad[1:], grad)
         operands = blocks.of(x), blocks.of_other(grad), program, *_in_blocks(blocks, program, arguments)
         of_x, *others = steps.backward(*operands)
+        if place:
+            others[:1] = others[0][0], others[0][1]
         if index is not None:
             shape = arguments[index].shape
             others[place] = blocks.restored(others[place]) if shape == x.shape else others[place].view(shape)

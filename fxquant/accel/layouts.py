@@ -28,13 +28,10 @@ def in_layout(x: Tensor, layout: torch.memory_format) -> Tensor:
 
 
 def dense_view(tensor: Tensor, like: Tensor, columns: int) -> Tensor:
-    """Return ``tensor`` in the memory order of the dense tensor ``like``: as rows of ``columns``, or 0 for a vector."""
+    """Return ``tensor`` in the memory order of the dense tensor ``like``, as rows of ``columns``."""
     if tensor.stride() != like.stride():
         tensor = torch.empty_like(like, dtype=tensor.dtype).copy_(tensor)
-    count = tensor.numel()
-    view = (
-        tensor.as_strided((count // columns, columns), (columns, 1)) if columns else tensor.as_strided((count,), (1,))
-    )
+    view = tensor.as_strided((tensor.numel() // columns, columns), (columns, 1))
     return view.detach()  # This hides the original shape, on which torch.compile would specialize.
 
 

@@ -166,23 +166,24 @@ def decoded(codes: Tensor, dtype: torch.dtype, *grid: Tensor) -> Tensor:
 
 
 def _backward_blocks(program: Program, x: Tensor, grad: Tensor, *arguments: Tensor) -> _Tensors:
+    """Return the gradient after any BN, each block's sums for BN and for the scale, and the other operand's gradient."""
     steps, inputs = with_arguments(program, arguments), [x.float()]
     for name, own in steps[:-1]:
         inputs.append(STEPS[name].forward(inputs[-1], *own))
     by_channel = "norm" in program or any(name == "multiply" and own[0].shape[1] < x.shape[1] for name, own in steps)
-    grad, found = grad.float(), []
+    grad, sums, of_other = grad.float(), [], []
     for (name, own), z in reversed(list(zip(steps, inputs, strict=True))):
         if name == "round":
             grad, terms = gradient_terms(z, *grid_of(*own), grad)
-            found.append(terms.sum(1) if by_channel else terms.sum((1, 2)))  # In the loop of the other sums.
+            sums = [terms.sum(1) if by_channel else terms.sum((1, 2))]  # In the loop of the other sums.
         elif name == "add":
-            found.append(grad.to(x.dtype))
+            of_other = [grad.to(x.dtype)]
         elif name == "multiply":
-            found.append((grad * z).sum_to_size(own[0].shape).to(x.dtype))
-        elif name == "norm":
-            found += [grad.sum(1), (z - own[0][2]).mul_(grad).sum(1)]
+            of_other = [(grad * z).sum_to_size(own[0].shape).to(x.dtype)]
+        elif name == "norm":  # As one tensor, the sums of all blocks take one launch.
+            sums = [torch.stack([(z - own[0][2]).mul_(grad).sum(1) * own[0][3], grad.sum(1), *sums], 1)]
         grad = STEPS[name].backward(grad, z, *own)
-    return grad if program[0] == "norm" else grad.to(x.dtype), *reversed(found)
+    return grad if program[0] == "norm" else grad.to(x.dtype), *sums, *of_other
 
 
 def _through_norm(x: Tensor, grad: Tensor, a: Tensor, slope: Tensor, offset: Tensor) -> _Tensors:
@@ -191,18 +192,19 @@ def _through_norm(x: Tensor, grad: Tensor, a: Tensor, slope: Tensor, offset: Ten
 
 @BackwardKernel
 def backward(x: Tensor, grad: Tensor, program: Program, *arguments: Tensor) -> tuple[Tensor, ...]:
-    """Return the gradients of ``x``, of BN's gamma and beta, of the other operand and of the scale, if there are such.
+    """Return the gradients of ``x``, of BN's gamma and beta as rows, of the other operand and of the scale, if any.
 
     Through BN:  dx = a * (grad - mean(grad) - normalized * mean(grad * normalized))
     """
     of_x, *found = by_blocks(functools.partial(_backward_blocks, program), x, grad, *arguments)
+    if program[0] == "norm":
+        a, _, mean, inverse_std = arguments[0]
+        found[0] = sums = found[0].sum(0)
+        share = -a / (x.shape[0] * x.shape[1])
+        slope = share * sums[0] * inverse_std
+        (of_x,) = by_blocks(_through_norm, x, of_x, a, slope, share * sums[1] - slope * mean)
     for name, own in with_arguments(program, arguments):
-        if name == "norm":
-            a, _, mean, inverse_std = own[0]
-            found[:2] = of_gamma, of_beta = found[0].sum(0) * inverse_std, found[1].sum(0)
-            share = -a / (x.shape[0] * x.shape[1])
-            slope = share * of_gamma * inverse_std
-            (of_x,) = by_blocks(_through_norm, x, of_x, a, slope, share * of_beta - slope * mean)
-        elif name == "round":
-            found[-1] = learned_gradient(found[-1].sum(0).sum(), own[0].sign(), own[2][3])
+        if name == "round":
+            total = found[0][2].sum() if program[0] == "norm" else found.pop(0).sum(0).sum()
+            found.append(learned_gradient(total, own[0].sign(), own[2][3]))
     return of_x, *found

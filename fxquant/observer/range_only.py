@@ -26,11 +26,6 @@ def extremes_of(values: Tensor) -> Tensor:
     return torch.stack(torch.aminmax(values))
 
 
-@lowerable
-def follow_values(values: Tensor, min_val: Tensor, max_val: Tensor, count: Tensor) -> None:
-    follow(*torch.aminmax(values), min_val, max_val, count)
-
-
 class RangeObserver(Observer):
     """Passes its input on and keeps its range current.
 
@@ -50,6 +45,7 @@ class RangeObserver(Observer):
         self.register_buffer("smoothing_scale", None)
         self.register_buffer("observer_enabled", torch.ones(1, dtype=torch.uint8))
 
+    @lowerable
     def forward(self, x: Any) -> Any:
         if self.masked or not isinstance(x, Tensor) or not x.is_floating_point() or not x.numel():
             return x
@@ -59,7 +55,7 @@ class RangeObserver(Observer):
         values = all_values(x.detach() if self.smoothing_scale is None else x.detach() * self.smoothing_scale)
         if self.training and not self.is_replica:
             with torch.no_grad():
-                follow_values(values.detach(), self.min_val, self.max_val, self.count)
+                follow(*torch.aminmax(values), self.min_val, self.max_val, self.count)
         elif self.training or self.observing:
             self.take(extremes_of(values), calibrating=not self.training)
         else:

@@ -71,7 +71,7 @@ CASES = {
     "bincount": Case(convolutions, calibrate, "aten::bincount"),
     "channels_last": Case(convolutions, train, "aten::contiguous"),
     "compiled_kernels": Case(wide, train, "CompiledFxGraph", "compiled"),
-    "compiled_quantizers": Case(wide, train, "CompiledFxGraph", "compiled"),
+    "compiled_quantizers": Case(wide, train, "CompiledFxGraph", "compiled", backend="tensorrt"),
     "early_exits": Case(convolutions, calibrate, "aten::aminmax"),
     "float_product": Case(convolutions, train, "_Product"),
     "fused_operands": Case(convolutions, train, "StraightThrough"),

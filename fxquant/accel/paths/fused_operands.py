@@ -28,7 +28,7 @@ from fxquant.accel.recomputation import (
 from fxquant.accel.registry import fast_path
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.fake_quantize.rounding import rounded, rounds_half_to_even, with_gradient_of
-from fxquant.fake_quantize.tracking import TrackingFakeQuantize, channel_extremes, fit_and_store
+from fxquant.fake_quantize.tracking import TrackingFakeQuantize, channel_extremes
 from fxquant.nn import QuantizedLayer
 from fxquant.nn.batch_norm import scale_and_shift
 from fxquant.nn.folding import Constant
@@ -81,10 +81,11 @@ def _operands(
     rows: Tensor, scheme: QuantizeScheme, dtype: torch.dtype, bias_bit: int, *tensors: Any
 ) -> tuple[Tensor, ...]:
     """Return the weight, its grid's scale and the plain weight's, and then the bias and its scale if there are such."""
-    stored_scale, stored_zero_point, low, high, input_scale, *folded = tensors
+    stored_scale, low, high, input_scale, *folded = tensors
     rows, vectors = rows.float(), _Folded(*folded)
     extremes = channel_extremes(rows, 0) if low is None else (low, high)
-    scale = own_scale = fit_and_store(*extremes, scheme, stored_scale, stored_zero_point)[0]
+    scale = own_scale = scheme.fit(*extremes)[0]
+    stored_scale.copy_(scale)
     weight, (factor, bias) = _on_grid(rows, scale, scheme), _affine(vectors)
     if factor is not None:
         weight, scale = weight * factor[:, None], usable_scale(scale * factor.abs())
@@ -162,18 +163,17 @@ def _make(layer: QuantizedLayer, weight: Tensor, source: FakeQuantize | None, ve
     # The layer's operation would convert the operands to autocast's type anyway.
     dtype = (autocast_type(x) if trains else None) or x.dtype
 
-    def run(x: Tensor, buffers: tuple[Tensor, Tensor], input_scale: Tensor | None, *vectors: Any) -> Any:
+    def run(x: Tensor, stored_scale: Tensor, input_scale: Tensor | None, *vectors: Any) -> Any:
         extremes = (None, None) if type(own).extremes is TrackingFakeQuantize.extremes else own.extremes(x)
-        arguments = *buffers, *extremes, input_scale, *_detached(vectors)
+        arguments = stored_scale, *extremes, input_scale, *_detached(vectors)
         rows, *others = _operands(_rows(x, x), scheme, dtype, bool(layer.bias_bit), *arguments)
         return shaped_like(rows, x).detach(), *others
 
     def again(weight: Tensor, *others: Any) -> Tensor:
-        spare = torch.empty_like(own.scale), torch.empty_like(own.scale)
-        return run(layer.rescaled(weight, source), spare, *others)[0]
+        return run(layer.rescaled(weight, source), torch.empty_like(own.scale), *others)[0]
 
     with torch.no_grad():
-        y, scale, own_scale, *biases = run(x, (own.scale, own.zero_point), input_scale, *vectors)
+        y, scale, own_scale, *biases = run(x, own.scale, input_scale, *vectors)
     bias, step = (*biases, None, None)[:2]
     is_kept = weight._base is None and weight.is_leaf
     if trains and vectors.eps is None and vectors.equalizing is None and vectors.input_offset is None:

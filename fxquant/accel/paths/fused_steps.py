@@ -1,4 +1,4 @@
-"""Runs the steps of a chain, or a quantizer that is called by itself, as one kernel each way."""
+"""Runs the steps of a chain, or a quantizer or range observer that is called by itself, as one kernel each way."""
 
 from torch import Tensor
 
@@ -7,6 +7,7 @@ from fxquant.accel.conditions import is_plain_float, may_skip, only_rounds
 from fxquant.accel.fusion import Fusion
 from fxquant.accel.registry import fast_path
 from fxquant.fake_quantize import FakeQuantize
+from fxquant.observer import RangeObserver
 from fxquant.utils.lowering import lowers, reference_of
 
 
@@ -30,3 +31,9 @@ def _is_plain_call(quantizer: FakeQuantize, x: object, on_grid: bool = False) ->
 def _round(quantizer: FakeQuantize, x: Tensor, on_grid: bool = False) -> Tensor:
     fusion = Fusion(x)
     return fusion.run() if fusion.take_rounding(quantizer) else reference_of(FakeQuantize.forward)(quantizer, x)
+
+
+@lowers(RangeObserver.forward, when=lambda observer, x: observer.training and applies(x) and may_skip(observer))
+def _follow(observer: RangeObserver, x: Tensor) -> Tensor:
+    fusion = Fusion(x)
+    return fusion.run() if fusion.take("range", observer) else reference_of(RangeObserver.forward)(observer, x)
