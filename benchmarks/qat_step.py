@@ -41,10 +41,11 @@ CASES = CONVOLUTIONAL | TRANSFORMERS | {"resnet50": ((8, 160), (128, 224))}
 GROUPS = {"convolutional": list(CONVOLUTIONAL), "transformers": list(TRANSFORMERS)}
 
 
-def build(name, device):
+def build(name, device, batch=None):
     """Return an untrained model whose BN statistics fit the input, that input, and labels."""
     torch.manual_seed(0)
-    batch, size = CASES[name][device.type == "cuda"]
+    usual, size = CASES[name][device.type == "cuda"]
+    batch = batch or usual
     x = torch.randn(batch, 3, size, size)
     if name == "bert":  # Of MiniLM's size.
         import transformers

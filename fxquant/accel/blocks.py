@@ -18,60 +18,72 @@ class Blocks(NamedTuple):
 
     shape: _Sizes
     strides: _Sizes
-    original_shape: _Sizes
     dense_strides: _Sizes
+    original_shape: _Sizes
+    original_dense_strides: _Sizes
 
     def of(self, x: Tensor) -> Tensor:
         """Return the blocks of the tensor itself. Detaching hides its shape, on which the compiler would specialize."""
         return x.as_strided(self.shape, self.strides).detach()
 
     def of_other(self, other: Tensor) -> Tensor:
-        """Return the blocks of another tensor of the same shape, which is copied if it lies otherwise in memory."""
-        strides = other.stride()
-        if strides != self.dense_strides and not _agree(self.original_shape, strides, self.dense_strides):
-            other = other.new_empty_strided(self.original_shape, self.dense_strides).copy_(other)
-        _, rows, channels = self.shape
-        return other.as_strided(self.shape, (rows * channels, channels, 1)).detach()
+        """Return the blocks of another tensor of the same shape."""
+        return _with_strides(other, self.original_dense_strides).as_strided(self.shape, self.dense_strides).detach()
 
     def restored(self, result: Tensor) -> Tensor:
-        """Return a kernel's dense result in the original shape."""
-        return result.as_strided(self.original_shape, self.dense_strides).detach()
+        """Return a kernel's result in the original shape."""
+        dense = _with_strides(result, self.dense_strides)
+        return dense.as_strided(self.original_shape, self.original_dense_strides).detach()
 
 
-def _agree(shape: _Sizes, ours: _Sizes, theirs: _Sizes) -> bool:
-    return all(size == 1 or a == b for size, a, b in zip(shape, ours, theirs, strict=True))
+def _with_strides(x: Tensor, strides: _Sizes) -> Tensor:
+    """Return ``x``, or a copy if its elements lie otherwise in memory."""
+    own = x.stride()
+    if own == strides or all(size == 1 or a == b for size, a, b in zip(x.shape, own, strides, strict=True)):
+        return x
+    return x.new_empty_strided(x.shape, strides).copy_(x)
 
 
 @functools.lru_cache(4096)
 def blocks_of(shape: _Sizes, strides: _Sizes, axis: int | None, sums: str | None) -> Blocks | None:
-    """Return None unless the tensor is evenly spaced dense rows, and has the channels of ``axis`` innermost.
+    """Return None unless the tensor is dense, or is evenly spaced dense rows. ``axis`` holds the channels, if any.
 
     ``sums`` is "channels" if sums are taken by channel, and "samples" if they are taken by channel and sample.
     """
     dense = torch.empty_like(torch.empty_strided(shape, strides, device="meta")).stride()
-    runs: list[list[int]] = []  # The size and the stride of each run of axes without a gap, from the innermost.
+    runs = _runs(shape, strides, dense)
+    if not 1 <= len(runs) <= 2 or runs[0][1] != 1 or (sums == "samples" and dense[0] * shape[0] != math.prod(shape)):
+        return None
+    count, width = math.prod(shape), runs[0][0]
+    if axis is None and len(runs) == 1:
+        columns = _divisor(count, LONG_SUM, 0)
+        return Blocks((count // columns, 1, columns), *[(columns, columns, 1)] * 2, shape, dense)
+    channels = width if axis is None else shape[axis]
+    if axis is not None and (inner := dense[axis]) > 1 and channels > 1:  # A block is a sample, as in NCHW.
+        blocks = count // (channels * inner)
+        if len(runs) == 2 or (sums == "samples" and blocks != shape[0]):
+            return None
+        return Blocks((blocks, inner, channels), *[(channels * inner, 1, inner)] * 2, shape, dense)
+    total, spacing = count // channels, runs[1][1] if len(runs) == 2 else channels
+    if len(runs) == 2 and not spacing > width == channels:
+        return None
+    if sums == "samples":
+        rows = total // shape[0]
+    else:
+        rows = _divisor(total, max(_ROWS, total // _MOST_BLOCKS) if sums else LONG_SUM // 2 // channels, 1)
+    steps = [(rows * each, each, 1) for each in (spacing, channels)]
+    return Blocks((total // rows, rows, channels), steps[0], steps[1], shape, dense)
+
+
+def _runs(shape: _Sizes, strides: _Sizes, dense: _Sizes) -> list[list[int]]:
+    """Return the size and the stride of each run of axes that has no gap, from the innermost."""
+    runs: list[list[int]] = []
     for dim in sorted((dim for dim, size in enumerate(shape) if size > 1), key=dense.__getitem__):
         if runs and strides[dim] == runs[-1][0] * runs[-1][1]:
             runs[-1][0] *= shape[dim]
         else:
             runs.append([shape[dim], strides[dim]])
-    if not 1 <= len(runs) <= 2 or runs[0][1] != 1 or (axis is not None and dense[axis] != 1):
-        return None
-    count, width = math.prod(shape), runs[0][0]
-    if len(runs) == 2 and ((axis is not None and shape[axis] != width) or runs[1][1] < width):
-        return None
-    if axis is None and len(runs) == 1:
-        columns = _divisor(count, LONG_SUM, 0)
-        return Blocks((count // columns, 1, columns), (columns, columns, 1), shape, dense)
-    channels = width if axis is None else shape[axis]
-    total, spacing = count // channels, runs[1][1] if len(runs) == 2 else channels
-    if sums == "samples":
-        if dense[0] * shape[0] != count:
-            return None
-        rows = total // shape[0]
-    else:
-        rows = _divisor(total, max(_ROWS, total // _MOST_BLOCKS), 1) if sums else _divisor(total, 2048 // channels, 1)
-    return Blocks((total // rows, rows, channels), (rows * spacing, spacing, 1), shape, dense)
+    return runs
 
 
 def _divisor(count: int, wanted: int, slack: int) -> int:

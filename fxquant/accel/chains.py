@@ -1,8 +1,8 @@
 """A chain is a row of steps, each of which alone reads the result of the one before it:
 
-    convolution -> BN -> range observer -> residual addition -> activation -> quantizer
+    layer -> BN -> range observer -> residual addition -> activation -> quantizer
 
-Any step may be absent. ``graphs.py`` makes two calls of a chain that starts with a convolution, and one of any other.
+Any step may be absent. ``graphs.py`` makes two calls of a chain that starts with a layer, and one of any other.
 By default the steps run one by one. A fast path decides call by call how many of them its kernel takes.
 """
 
@@ -64,7 +64,7 @@ def run_step(y: Tensor, role: str, module: nn.Module | None, other: object) -> T
 
 @lowerable
 def run_tail(y: Tensor, steps: Tail, other: object = None) -> Tensor:
-    """Run steps that follow no convolution, or what remains of a chain."""
+    """Run steps that follow no layer, or what remains of a chain."""
     for role, module in steps:
         y = run_step(y, role, module, other)
     return y

@@ -287,7 +287,7 @@ class _Fused(torch.autograd.Function):
             others[:1] = others[0][0], others[0][1]
         if index is not None:
             shape = arguments[index].shape
-            others[place] = blocks.restored(others[place]) if shape == x.shape else others[place].view(shape)
+            others[place] = blocks.restored(others[place]) if shape == x.shape else others[place].reshape(shape)
         needed = ctx.needs_input_grad[2:]
         return (
             None,

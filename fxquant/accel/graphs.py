@@ -72,10 +72,10 @@ def _lower(planned: Region) -> fx.Graph:
 
 
 def _starts_chain(region: Region, node: fx.Node) -> bool:
-    if not isinstance(region.called(node), QuantizedLayer) or len(node.args) != 1:
+    layer = region.called(node)
+    if not isinstance(layer, QuantizedLayer) or has_hooks(layer) or len(node.args) != 1:
         return False
-    converted = isinstance(x := node.args[0], fx.Node) and CONVERTS_LAYOUT in x.meta
-    return converted and node.kwargs.keys() <= {"source", "planned"}
+    return bool(node.kwargs.get("planned")) and node.kwargs.keys() <= {"source", "planned"}
 
 
 def _steps_after(region: Region, node: fx.Node, taken: set[fx.Node]) -> dict[fx.Node, str]:
@@ -91,13 +91,11 @@ def _steps_after(region: Region, node: fx.Node, taken: set[fx.Node]) -> dict[fx.
 
 
 def _steps_from(region: Region, first: fx.Node) -> dict[fx.Node, str]:
-    """Return the nodes of the chain that starts at ``first`` and has no convolution, each with its role."""
+    """Return the nodes of the chain that starts at ``first`` and has no layer, each with its role."""
     if not first.args or not isinstance(before := first.args[0], fx.Node):
         return {}
-    layer = region.called(before)
-    is_private = isinstance(layer, QuantizedLayer) and not has_hooks(layer) and len(before.users) == 1
     steps: dict[fx.Node, str] = {}
-    node = first
+    node, is_private = first, False
     while (role := _role(region, node, before)) and role not in ADDITIONS:
         if (role == PRODUCT and steps) or (role == "norm" and set(steps.values()) - {"range"}):
             break
@@ -133,7 +131,8 @@ def _role(region: Region, node: fx.Node, before: fx.Node) -> str | None:
         return PRODUCT if len(node.all_input_nodes) == 2 else None
     if node.target in (operator.add, torch.add) or (node.target is iadd and node.args[0] is before):
         # The backward pass keeps the other operand, so that must be a tensor into which nothing writes.
-        rounded = any(isinstance(region.called(each), FakeQuantize) for each in node.all_input_nodes if each != before)
+        others = [each for each in node.all_input_nodes if each != before and not each.meta.get("volatile")]
+        rounded = any(isinstance(region.called(each), FakeQuantize) for each in others)
         return None if not rounded else "iadd" if node.target is iadd else "add"
     if len(node.args) != 1:
         return None

@@ -103,10 +103,17 @@ def by_blocks(function: Callable[..., _Tensors], *tensors: Tensor) -> _Tensors:
     for start in range(0, len(x), count):
         part = slice(start, start + count)
         pieces = function(*[each[part] if each is not None and each.dim() == 3 else each for each in tensors])
-        results = results or [each.new_empty(len(x), *each.shape[1:]) for each in pieces]
+        results = results or [_blank(each, x) for each in pieces]
         for result, piece in zip(results, pieces, strict=True):
             result[part] = piece
     return results
+
+
+def _blank(piece: Tensor, x: Tensor) -> Tensor:
+    """Return room for a result for all blocks, laid out as ``x`` if it has its shape."""
+    if piece.shape[1:] == x.shape[1:]:
+        return torch.empty_like(x, dtype=piece.dtype)
+    return piece.new_empty(len(x), *piece.shape[1:])
 
 
 def _block_moments(x: Tensor) -> _Tensors:
