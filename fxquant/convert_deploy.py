@@ -1,6 +1,7 @@
 """From a calibrated or trained model to the files that a runtime takes."""
 
 import html
+import inspect
 import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,6 +25,7 @@ from fxquant.errors import ExportError, VerificationError, unknown
 from fxquant.nn.parts import standalone
 from fxquant.runtime.tables import version_number
 from fxquant.training import convert_merge_bn
+from fxquant.utils.cuda import on_the_cpu
 from fxquant.utils.files import check_file_name, staged
 from fxquant.utils.logger import logger
 
@@ -72,6 +74,7 @@ class DeployResult:
         return "\n".join([*lines, *self.notes, str(self.verification or "Not verified.")])
 
 
+@on_the_cpu
 def convert_deploy(
     model: nn.Module,
     backend_type: BackendType | Backend | str,
@@ -102,7 +105,7 @@ def convert_deploy(
     of that name, and a failure leaves these as they were.
     """
     for name in unexpected:
-        raise unknown("argument of convert_deploy", name, convert_deploy.__kwdefaults__ or ())
+        raise unknown("argument of convert_deploy", name, inspect.unwrap(convert_deploy).__kwdefaults__ or ())
     backend, asked = backend_of(model), get_backend(backend_type)
     if asked.name != backend.name:
         raise ExportError(
@@ -177,6 +180,7 @@ def deploy_any_batch(model: nn.Module, dummy_input: object, **options: Any) -> D
         return result
 
 
+@on_the_cpu
 def convert_onnx(
     model: nn.Module,
     input_shape_dict: Mapping[str, Sequence[int]] | None,

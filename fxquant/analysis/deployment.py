@@ -83,7 +83,9 @@ class Deployment:
     def _resized(self, batch: object, size: int) -> Arguments:
         """Return the arguments with ``size`` examples, or with as many as the file takes if that is fixed."""
         size = self.batch_size or size
-        return map_tensors(lambda x: x[torch.arange(size) % len(x)] if x.dim() else x, self._arguments(batch))
+        return map_tensors(
+            lambda x: x[torch.arange(size, device=x.device) % len(x)] if x.dim() else x, self._arguments(batch)
+        )
 
     def example(self, batch: object, size: int = 1) -> object:
         """Return part of a batch, as a ``dummy_input`` that the file takes."""

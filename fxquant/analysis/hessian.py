@@ -12,6 +12,7 @@ from fxquant.nn.weights import Operands
 from fxquant.ptq.core.error_estimates import Projection
 from fxquant.ptq.core.inspection import LayerCall, intercepting_layers
 from fxquant.ptq.core.recorded_batch import RecordedBatch
+from fxquant.utils.cuda import deterministic_gradients
 from fxquant.utils.metrics import error_weights
 from fxquant.utils.progress import with_progress
 from fxquant.utils.trees import float_tensors
@@ -47,7 +48,7 @@ def curvature(
         return {name: g for name, g in zip(weights, found, strict=True) if g is not None and g.requires_grad}
 
     def signs(like: Tensor) -> Tensor:
-        return torch.randint(2, like.shape, generator=projection.generator).to(like) * 2 - 1
+        return torch.randint(2, like.shape, generator=projection.generator, device="cpu").to(like) * 2 - 1
 
     def hessian_times(slopes: dict[str, Tensor], vectors: dict[str, Tensor]) -> dict[str, Tensor]:
         outputs, inputs = ([each[name] for name in vectors] for each in (slopes, weights))
@@ -60,6 +61,7 @@ def curvature(
         torch.inference_mode(False),
         torch.enable_grad(),
         sdpa_kernel(SDPBackend.MATH),
+        deterministic_gradients(),
         intercepting_layers(model, trainable),
     ):
         if top_eigenvalue:

@@ -27,7 +27,11 @@ def count_bins(values: Tensor, limit: Tensor, bins: int) -> Tensor:
 @lowerable
 def count_part(values: Tensor, factor: Tensor, bins: int) -> Tensor:
     """Return the histogram of ``values * factor``, in bins of width one around zero."""
-    return torch.histc((values * factor).add_(bins / 2).clamp_(0, bins), bins, 0, bins)
+    positions = (values * factor).add_(bins / 2).clamp_(0, bins - 1)
+    if not torch.are_deterministic_algorithms_enabled():
+        return torch.histc(positions, bins, 0, bins)
+    edges = torch.arange(bins + 1, dtype=positions.dtype, device=positions.device)  # CUDA's histc would raise.
+    return torch.searchsorted(positions.sort().values, edges).diff().to(positions.dtype)
 
 
 def bin_centres(limit: Tensor, bins: int) -> Tensor:

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 import torch
 from torch import nn
 
+from fxquant.utils.cuda import without_tf32
 from fxquant.utils.trees import float_tensors
 
 Autocast = tuple[tuple[str, torch.dtype], ...]  # The types of device for which autocast is on, each with its dtype.
@@ -29,13 +30,13 @@ def autocasting(state: Autocast, enabled: bool = True) -> Iterator[None]:
 
 
 def outside_autocast[**Arguments, Result](function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Decorate a function so that it runs with autocast off."""
+    """Decorate a function so that it runs with autocast off, and on a GPU with TF32 off."""
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         token = _suspended.set((state := current_autocast()) or _suspended.get())
         try:
-            with autocasting(state, enabled=False):
+            with autocasting(state, enabled=False), without_tf32():
                 return function(*args, **kwargs)
         finally:
             _suspended.reset(token)

@@ -131,7 +131,7 @@ class _Channels:
         varies = power - (self.total / count).square() > 1e-4 * power
         live = varies & (2 * self.nonzero > count) & (count >= _FEWEST_VALUES)
         if not live.any():
-            return torch.zeros(len(power), dtype=torch.long), 0.0
+            return torch.zeros_like(power, dtype=torch.long), 0.0
         # Probabilities share one scale, however rare a class is. A dead or constant channel starts no small one.
         if (shares := live & (self.outside == 0)).any():
             power = torch.where(self.outside == 0, power[shares].max(), power)

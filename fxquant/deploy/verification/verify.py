@@ -24,6 +24,7 @@ from fxquant.errors import ConfigError, EngineError
 from fxquant.nn.parts import standalone
 from fxquant.runtime.onnx_files import load_model, model_files, open_model
 from fxquant.runtime.table_to_graph import replay_table
+from fxquant.utils.cuda import on_the_cpu
 from fxquant.utils.metrics import OutputErrors, describe_levels
 from fxquant.utils.modules import unwrap
 
@@ -68,6 +69,7 @@ class Verification:
         return text + (f" Not checked: {'; '.join(self.unchecked)}." if self.unchecked else "")
 
 
+@on_the_cpu
 def verify(
     model: nn.Module,
     exported: str | os.PathLike[str],

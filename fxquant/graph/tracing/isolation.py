@@ -8,25 +8,23 @@ import _thread
 import contextvars
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 
-import torch
 from torch import fx, nn
+
+from fxquant.utils.cuda import Placement
 
 _ONE_AT_A_TIME = threading.Lock()
 
 
 def isolated(tracer: fx.Tracer, trace: Callable[[], fx.Graph], cancel: Callable[[], None] = lambda: None) -> fx.Graph:
     """Return ``trace()``, which uses ``tracer``. After an interrupt, ``cancel`` is called to make it end soon."""
-    device, gpu = torch.get_default_device(), torch.cuda.current_device() if torch.cuda.is_initialized() else None
+    placement = Placement()
     outcome: list[fx.Graph | BaseException] = []
     running, context = threading.Lock(), contextvars.copy_context()
 
     def work() -> None:
         try:
-            with _ONE_AT_A_TIME, nullcontext() if device.type == "cpu" else device:
-                if gpu is not None:
-                    torch.cuda.set_device(gpu)
+            with _ONE_AT_A_TIME, placement.adopted():
                 _ignore_other_threads(tracer)
                 graph = context.run(trace)
             outcome.append(graph)

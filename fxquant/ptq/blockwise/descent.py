@@ -18,6 +18,7 @@ from fxquant.fake_quantize.rounding import fake_quantize
 from fxquant.nn.weights import Operands
 from fxquant.ptq.blockwise.config import ReconstructionConfig
 from fxquant.ptq.core.inspection import LayerCall, intercepting_activations, intercepting_layers
+from fxquant.utils.cuda import deterministic_gradients
 from fxquant.utils.logger import logger
 from fxquant.utils.trees import float_tensors
 
@@ -68,9 +69,9 @@ class _RandomDrop:
         if exact.shape != rounded.shape or not exact.numel():
             return rounded
         if len(self.stock) < 2 * exact.numel():
-            kept = torch.rand(2 * exact.numel(), generator=self.generator) < self.chance
+            kept = torch.rand(2 * exact.numel(), generator=self.generator, device="cpu") < self.chance
             self.stock = kept.to(exact.device).float()
-        start = int(torch.randint(len(self.stock) - exact.numel(), (), generator=self.generator))
+        start = int(torch.randint(len(self.stock) - exact.numel(), (), generator=self.generator, device="cpu"))
         mask = self.stock.as_strided(exact.shape, torch.empty_like(exact).stride(), start)
         return torch.lerp(exact, rounded, mask.to(exact.dtype))
 
@@ -154,14 +155,15 @@ def descend(
         for step in range(steps):
             progress, dropping = step / steps, True
             with torch.enable_grad():
-                value = balance * loss(fitted[int(torch.randint(len(fitted), (), generator=generator))])
+                value = balance * loss(fitted[int(torch.randint(len(fitted), (), generator=generator, device="cpu"))])
                 if config.weight and progress > config.warm_up:
                     first, last = config.b_range
                     beta = first + (last - first) * (progress - config.warm_up) / (1 - config.warm_up)
                     value = value + config.weight * sum(each.rounding.penalty(beta) for each in layers.values())
             optimizer.zero_grad()
             if value.requires_grad:
-                value.backward(inputs=parameters)
+                with deterministic_gradients():
+                    value.backward(inputs=parameters)
             optimizer.step()
             schedule.step()
         dropping = False

@@ -25,6 +25,7 @@ from fxquant.ptq.core.inspection import (
 )
 from fxquant.ptq.core.sample import Sample
 from fxquant.scheme import QuantizeScheme
+from fxquant.utils.cuda import deterministic_gradients
 from fxquant.utils.metrics import error_weights
 from fxquant.utils.modules import evaluating
 from fxquant.utils.progress import with_progress
@@ -51,14 +52,15 @@ class Projection:
         sums = []
         for y in float_tensors(outputs):
             if y.requires_grad:
-                signs = torch.randint(2, y.shape, generator=self.generator).to(y.device) * 2 - 1
+                signs = torch.randint(2, y.shape, generator=self.generator, device="cpu").to(y.device) * 2 - 1
                 sums.append((y * (signs * error_weights(y))).sum())
         return torch.stack(sums).sum() / len(sums) ** 0.5 if sums else torch.zeros(())
 
     def backward(self, outputs: object, share: float = 1) -> None:
         """Run the backward pass to the tracked tensors. Squared gradients come out multiplied by ``share``."""
         if (projection := self.of(outputs)).requires_grad:
-            torch.autograd.grad(projection * share**0.5, self._zero, allow_unused=True)
+            with deterministic_gradients():
+                torch.autograd.grad(projection * share**0.5, self._zero, allow_unused=True)
 
 
 @dataclass
@@ -111,7 +113,8 @@ class Influence:
         weights += 0.01 * weights.mean(0)
         index = (values - self.low).mul_(bins / (self.high - self.low).clamp(min=1e-20)).clamp_(0, bins - 1).int()
         index += torch.arange(channels, device=x.device, dtype=torch.int32) * bins
-        added = torch.bincount(index.reshape(-1), weights.mul_(values != 0).reshape(-1), channels * bins)
+        added = weights.new_zeros(channels * bins)  # CUDA's weighted bincount is not deterministic, and waits.
+        added.index_add_(0, index.reshape(-1), weights.mul_(values != 0).reshape(-1))
         self.histogram = self.histogram + added.reshape(channels, bins)
 
     def points(self) -> tuple[Tensor, Tensor]:
@@ -137,8 +140,9 @@ class Influence:
         spread = extremes.std(0) if len(extremes) > 3 else extremes.abs().amax(0) / 4
         # A channel that has mostly been zero may, on other data, vary as much as a usual one.
         silent = (extremes == 0).float().mean(0) > 0.25
-        spread = torch.where(silent, torch.maximum(spread, spread.median(1, keepdim=True).values), spread)
-        return spread * spread.new_tensor([[-1], [1]])
+        median = spread.sort(1).values[:, (spread.shape[1] - 1) // 2, None]  # CUDA's median is not deterministic.
+        below, above = torch.where(silent, torch.maximum(spread, median), spread)
+        return torch.stack([-below, above])
 
     def _limits(self) -> tuple[Tensor, Tensor]:
         """Return the farthest that the whole tensor is expected to reach. A bounded one gets no farther than it has."""

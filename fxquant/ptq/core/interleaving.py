@@ -18,6 +18,8 @@ from collections.abc import Callable, Generator, Hashable, Sequence
 
 import torch
 
+from fxquant.utils.cuda import Placement
+
 Pass = Callable[[], object]
 Pauses = Generator[tuple[Hashable, dict[int, object]], None, None]
 _IDLE_SECONDS = 1.0  # A pass that has used no processor time for so long is blocked.
@@ -103,7 +105,7 @@ def interleaved(passes: Sequence[Pass]) -> Pauses:
 class _PassThread(threading.Thread):
     def __init__(self, one_pass: Pass) -> None:
         super().__init__(daemon=True)
-        self.one_pass = one_pass
+        self.one_pass, self.placement = one_pass, Placement()
         self.turn, self.stopped = threading.Semaphore(0), threading.Semaphore(0)
         self.key: Hashable = None
         self.value: object = None
@@ -113,7 +115,7 @@ class _PassThread(threading.Thread):
     def run(self) -> None:
         try:
             self.wait_for_turn()
-            with torch.no_grad():
+            with self.placement.adopted(), torch.no_grad():
                 self.one_pass()
         except _Cancelled:
             pass

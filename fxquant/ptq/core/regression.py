@@ -67,7 +67,7 @@ def _sample_rows(products: Sequence[RunningProduct], count: int, generator: torc
     """Return at most ``count`` windows of each product's input, from the same random positions, as [count, window]."""
     views = [_windows(product) for product in products]
     positions = views[0][0].shape[: views[0][1]]
-    chosen = torch.randperm(positions.numel(), generator=generator)[:count].to(views[0][0].device)
+    chosen = torch.randperm(positions.numel(), generator=generator, device="cpu")[:count].to(views[0][0].device)
     index = torch.unravel_index(chosen, positions)
     return [view[index].flatten(1).float() for view, _ in views]
 
