@@ -85,14 +85,14 @@ def assert_equals_float(model, prepared, *args, **kwargs):
 
 def snr(reference, approximation):
     reference, approximation = (
-        torch.cat([t.detach().float().flatten() for t in flat(each)]) for each in (reference, approximation)
+        torch.cat([t.detach().float().flatten().cpu() for t in flat(each)]) for each in (reference, approximation)
     )
     return 10 * (reference.square().sum() / (reference - approximation).square().sum().clamp(min=1e-30)).log10().item()
 
 
 def run(path, *inputs, runtime="onnxruntime"):
     runner = fxquant.create_runner(path, runtime)
-    outputs = runner.run({name: x.numpy() for name, x in zip(runner.input_names, inputs, strict=True)})
+    outputs = runner.run({name: x.cpu().numpy() for name, x in zip(runner.input_names, inputs, strict=True)})
     return [torch.from_numpy(outputs[name]) for name in runner.output_names]
 
 

@@ -104,9 +104,8 @@ def test_nnie(seed):
 
 def test_qdrop_mixes_in_training_only():
     quantizer, x = make(methods.QDropFakeQuantize, -1, 1, {"prob": 0.3}), torch.randn(9999)
-    assert (quantizer(x) != x).float().mean() == pytest.approx(0.3, abs=0.02) and len(
-        quantizer.eval()(x).unique()
-    ) <= 16
+    assert (quantizer(x) != x).float().mean().item() == pytest.approx(0.3, abs=0.02)
+    assert len(quantizer.eval()(x).unique()) <= 16
 
 
 @pytest.mark.parametrize(

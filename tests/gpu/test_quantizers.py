@@ -13,14 +13,30 @@ from fxquant.observer import MinMaxObserver
 from fxquant.scheme import QuantizeScheme
 from tests.helpers import Residual, activation_quantizers, calibrated, images, lively
 
+KERNEL_MODES = ["eager", pytest.param("compiled", marks=pytest.mark.real_device)]
 
-@pytest.mark.parametrize("deterministic", [False, True])
+
+@pytest.mark.parametrize("strict", [False, True], ids=["default", "deterministic"])
+@pytest.mark.parametrize("name", sorted(ObserverDict))
+def test_observers_on_the_same_values(name, strict, device, request):
+    here = ObserverDict[name]()
+    there, batches = copy.deepcopy(here).to(device), [torch.randn(8, 150_000).relu() * size - 0.1 for size in (1, 5)]
+    batches.insert(1, torch.tensor([1.0, torch.nan, torch.inf]))
+    for x in batches:
+        here(x)
+    if strict:
+        request.getfixturevalue("deterministic")
+    for x in batches:
+        there(x.to(device))
+    assert there.rejected.item() == 1
+    # A value on the edge of a bin may fall to either side, which moves a quantile by one bin in thousands.
+    torch.testing.assert_close([each.cpu() for each in there.bounds()], here.bounds(), rtol=1e-3, atol=1e-6)
+
+
 @pytest.mark.parametrize("observer", sorted(ObserverDict))
-def test_observers(observer, deterministic, device, exact_products, request):
+def test_observers_in_a_model(observer, device, exact_products, deterministic):
     model, x, config = lively(Residual()), images(16), {"extra_qconfig_dict": {"a_observer": observer}}
     expected = activation_quantizers(calibrated(model, "academic", config, x))
-    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
-    torch.use_deterministic_algorithms(deterministic)
     for name, each in activation_quantizers(calibrated(model.to(device), "academic", config, x)).items():
         torch.testing.assert_close(each.scale, expected[name].scale.to(device), rtol=2e-2, atol=0)
 
@@ -48,7 +64,7 @@ def assert_as_on_the_cpu(quantizer, x, device, mode):
     assert Kernel.compiler_works
 
 
-@pytest.mark.parametrize("mode", ["eager", "compiled"])
+@pytest.mark.parametrize("mode", KERNEL_MODES)
 @pytest.mark.parametrize("name", sorted(FakeQuantizeDict))
 def test_methods(name, mode, device):
     cls = FakeQuantizeDict[name]
@@ -56,6 +72,7 @@ def test_methods(name, mode, device):
     assert_as_on_the_cpu(quantizer, torch.randn(8, 16, 32, 32), device, mode)
 
 
+@pytest.mark.real_device
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("axis", [None, 0])

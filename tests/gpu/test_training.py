@@ -1,6 +1,7 @@
 """QAT on the device: against the CPU, under autocast, and inside the usual wrappers."""
 
 import copy
+import itertools
 
 import pytest
 import timm
@@ -12,9 +13,12 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import fxquant
+from fxquant.accel.compiler import Kernel
+from fxquant.utils import lowering
 from tests.helpers import Residual, UNet, assert_equals_float, calibrated, flat, images, lively, snr, train
 from tests.ptq.models import Transformer
 
+KERNEL_MODES = ["eager", pytest.param("compiled", marks=pytest.mark.real_device)]
 MODELS = {
     "residual": (Residual, 16),
     "unet": (UNet, 16),
@@ -35,9 +39,11 @@ def example(name):
     return model.eval(), x
 
 
-def gradients(model, x):
+def gradients(model, x, dtype=None):
     model.train().zero_grad()
-    sum((each.float() - 1).square().mean() for each in flat(model(x))).backward()
+    with torch.autocast(x.device.type, dtype, enabled=dtype is not None):
+        outputs = flat(model(x))
+    sum((each.float() - 1).square().mean() for each in outputs).backward()
     return [each.grad.cpu() for each in model.parameters() if each.grad is not None]
 
 
@@ -62,7 +68,7 @@ def test_a_moved_model_computes_as_on_the_cpu(name, backend, device, exact_produ
     assert snr(prepared.eval()(x), moved.cpu().eval()(x)) > snr(model(x), y)
 
 
-@pytest.mark.parametrize("mode", ["eager", "compiled"])
+@pytest.mark.parametrize("mode", KERNEL_MODES)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("name", ["residual", "transformer", "mobilenet_v3", "vit"])
 def test_it_learns_under_autocast(name, dtype, mode, device):
@@ -80,15 +86,44 @@ def test_it_learns_under_autocast(name, dtype, mode, device):
         scaler.step(optimizer)
         scaler.update()
     assert losses[-1] < losses[0] and all(each.isfinite().all() for each in prepared.parameters())
+    assert Kernel.compiler_works
 
 
-@pytest.mark.parametrize("backend", ["tensorrt", "onnxruntime", "academic"])
-@pytest.mark.parametrize("name", ["residual", "mobilenet_v3", "vit"])
-def test_a_step_never_waits_for_the_device(name, backend, device):
+@pytest.mark.parametrize("mode", KERNEL_MODES)
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+@pytest.mark.parametrize("name", ["residual", "transformer"])
+def test_fast_paths_give_the_references_gradients(name, dtype, mode, device, exact_products, monkeypatch):
+    """Under autocast they may be as far from the gradients in float32 as the reference is, but hardly farther."""
+    model, x = (each.to(device) for each in example(name))
+    prepared, x = calibrated(model, batch=x), images(32, 32).to(device)
+    fxquant.set_kernel_mode(mode)
+
+    def found(accelerated, dtype):
+        monkeypatch.setattr(lowering, "acceleration", accelerated)
+        return gradients(copy.deepcopy(prepared), x, dtype)
+
+    exact = found(False, None)
+    least = min(30, snr(exact, found(False, dtype)) - 4)
+    for _ in range(2):  # The second call of a compiled kernel skips torch's guards.
+        assert snr(exact, found(True, dtype)) > least
+    assert Kernel.compiler_works
+
+
+@pytest.mark.real_device
+@pytest.mark.parametrize(
+    ("name", "backend", "mode"),
+    [
+        *itertools.product(["residual", "mobilenet_v3", "vit"], ["tensorrt", "onnxruntime", "academic"], ["eager"]),
+        ("residual", "tensorrt", "compiled"),
+    ],
+)
+def test_a_step_never_waits_for_the_device(name, backend, mode, device):
     if device.type != "cuda":
         pytest.skip("needs a GPU")
     model, x = (each.to(device) for each in example(name))
-    prepared = train(calibrated(model, backend, batch=x), x, steps=1)
+    prepared = calibrated(model, backend, batch=x)
+    fxquant.set_kernel_mode(mode)
+    train(prepared, x, steps=2)  # A compiled kernel's first result is read, to compare it with the reference.
     torch.cuda.set_sync_debug_mode("error")
     try:
         train(prepared, x, steps=1)
@@ -97,6 +132,7 @@ def test_a_step_never_waits_for_the_device(name, backend, device):
     assert prepared(x).isfinite().all()
 
 
+@pytest.mark.real_device
 def test_torch_compile_takes_the_whole_model(device, exact_products):
     model, x = (each.to(device) for each in example("residual"))
     prepared = calibrated(model, batch=x)
@@ -104,6 +140,7 @@ def test_torch_compile_takes_the_whole_model(device, exact_products):
     assert snr(gradients(prepared, x), gradients(compiled, x)) > 25
 
 
+@pytest.mark.real_device
 def test_data_parallel_replicas_calibrate_and_train(device, exact_products):
     model, x = (each.to(device) for each in example("residual"))
     expected = calibrated(model, batch=x)
@@ -128,6 +165,7 @@ def by_block(model):
     return fully_shard(model)
 
 
+@pytest.mark.real_device
 @pytest.mark.parametrize("wrap", [nn.parallel.DistributedDataParallel, by_block])
 def test_distributed_wrappers_train_as_the_bare_model(wrap, one_rank, device, exact_products, tmp_path):
     model, x = (each.to(device) for each in example("residual"))

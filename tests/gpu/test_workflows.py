@@ -4,10 +4,11 @@ import copy
 
 import pytest
 import torch
+from torch import nn
 
 import fxquant
 from tests import random_models
-from tests.helpers import Residual, UNet, calibrated, export, flat, lively, run, snr
+from tests.helpers import Residual, UNet, calibrated, cbr, export, flat, lively, run, snr
 from tests.ptq.models import Mobile, Transformer, smooth
 
 LOW = {"extra_qconfig_dict": {"w_qscheme": {"bit": 4, "per_channel": True}}}
@@ -38,6 +39,28 @@ def test_quantize_under_the_callers_settings(build, setting, device, request):
     with torch.autocast(device.type, enabled=setting == "autocast"):
         quantized = fxquant.quantize(model, data, progress=False)
     assert snr(model(x), quantized(x)) > level - 2
+
+
+@pytest.mark.real_device
+def test_quantize_is_reproducible_in_a_busy_stream(device, deterministic):
+    """A pass that ran in the default stream would read weights that the caller's stream has yet to write."""
+    if device.type != "cuda":
+        pytest.skip("needs a GPU")
+    model = lively(nn.Sequential(cbr(3, 8, padding_mode="reflect"), nn.AdaptiveAvgPool2d(5), cbr(8, 8))).to(device)
+    data, streams = smooth(96).split(16), set()
+    expected = fxquant.quantize(model, data, progress=False).state_dict()
+
+    def forward(model, x):
+        streams.add(torch.cuda.current_stream())
+        torch.cuda._sleep(1_000_000)
+        return model(x.to(device))
+
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        actual = fxquant.quantize(model, data, forward=forward, progress=False).state_dict()
+    torch.cuda.synchronize()
+    assert streams == {stream}
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("seed", range(24))
