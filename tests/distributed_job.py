@@ -42,6 +42,17 @@ def check_quantize(rank, model):
     assert_same_on_all_ranks(scales(fxquant.quantize(model, shard if rank else [], progress=False)))
 
 
+def check_bounded_steps(model, data):
+    """Adam's first step is larger than the weights' scales, which are sharded."""
+    config = {"extra_qconfig_dict": {"w_fakequantize": "LearnableFakeQuantize"}}
+    sharded = fxquant.calibrate(fxquant.prepare_by_platform(model, "tensorrt", config), data, progress=False)
+    before = sharded.conv.weight_fake_quant.scale.detach().clone()
+    optimizer = torch.optim.Adam(fully_shard(sharded).parameters(), 1e-3)
+    sharded(data[1]).square().sum().backward()
+    optimizer.step()
+    assert 0.009 < (sharded.conv.weight_fake_quant.scale.full_tensor() / before - 1).abs().max() < 0.011
+
+
 def main(folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo")
@@ -97,6 +108,7 @@ def main(folder):
         train(each, data[1], steps=2)
     fxquant.save(sharded, folder / f"{rank}.safetensors")
     assert snr(plain(data[1]), fxquant.load(model, folder / f"{rank}.safetensors")(data[1])) > 40
+    check_bounded_steps(model, data)
     check_quantize(rank, model)
     dist.destroy_process_group()
     print("all checks passed")

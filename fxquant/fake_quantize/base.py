@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fxquant.fake_quantize.rounding import fake_quantize, rounds_half_to_even
+from fxquant.fake_quantize.scale_steps import guard_scale
 from fxquant.fake_quantize.smoothing import SMOOTHING_BUFFERS, Smoothing
 from fxquant.fake_quantize.switched import Switched
 from fxquant.observer.base import Observer
@@ -42,6 +43,11 @@ class FakeQuantize(Switched, Smoothing):
         self.dropped = False  # Whether dropout may take some reader's tensor off the grid.
         self.register_buffer("scale", torch.ones_like(observer.min_val))
         self.register_buffer("zero_point", torch.zeros_like(observer.min_val))
+        guard_scale(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        guard_scale(self)
 
     @lowerable
     def forward(self, x: Any, on_grid: bool = False) -> Any:

@@ -17,6 +17,7 @@ def _quantizer_parameters(model: nn.Module) -> list[nn.Parameter]:
 def parameter_groups(model: nn.Module, weight_decay: float, scale_lr: float | None = None) -> list[dict[str, Any]]:
     """Return groups for an optimizer. Scales and clips get ``scale_lr`` and no weight decay, which would shrink them.
 
+    ``model.parameters()`` serves too, since a scale's steps are bounded unless it has a rate of its own.
     Call it after calibrating, which makes the quantizers of untraced code.
     """
     scales = dict.fromkeys(_quantizer_parameters(model))
