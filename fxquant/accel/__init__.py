@@ -26,6 +26,7 @@ for _name in (
     "recomputed_rounding",
     "recomputed_steps",
     "recomputed_attention",
+    "recomputed_matmul",
     "bincount",
     "early_exits",
     "memory_order",

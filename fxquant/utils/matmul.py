@@ -1,4 +1,6 @@
-"""The float matrix products on which post-training quantization spends most of its time."""
+"""The float matrix products that have fast forms."""
+
+from collections.abc import Callable
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,6 +11,12 @@ from fxquant.utils.lowering import lowerable
 @lowerable
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(input, weight, bias)
+
+
+@lowerable
+def multiply_matrices(function: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
+    """Call ``function``, which is one of torch's spellings of ``a @ b``."""
+    return function(a, b)
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:

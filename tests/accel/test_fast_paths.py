@@ -57,6 +57,15 @@ def transformer():
     return Block(), torch.randn(2, 12, 16)
 
 
+class Bilinear(nn.Linear):
+    def forward(self, x):
+        return (x @ super().forward(x).mT).softmax(-1) @ x
+
+
+def written_out():
+    return nn.Sequential(Bilinear(16, 16)), torch.randn(2, 12, 16)
+
+
 class Case(NamedTuple):
     build: Callable
     run: Callable
@@ -86,6 +95,7 @@ CASES = {
     "padded_gradient": Case(small_maps, train, "aten::constant_pad_nd"),
     "pointwise_matrices": Case(small_maps, train, "aten::permute"),
     "recomputed_attention": Case(transformer, train, "_Attention"),
+    "recomputed_matmul": Case(written_out, train, "_Matmul"),
     "recomputed_rounding": Case(transformer, train, "StraightThrough", backend="academic"),
     "recomputed_steps": Case(transformer, train, "aten::layer_norm"),
 }

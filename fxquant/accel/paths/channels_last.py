@@ -16,6 +16,7 @@ from fxquant.accel.chains import Started
 from fxquant.accel.conditions import is_on_known_device
 from fxquant.accel.graphs import CONVERTS_LAYOUT, READS_SHAPES, graph_pass, module_node
 from fxquant.accel.layouts import has_channels_innermost, in_layout, is_channels_last
+from fxquant.accel.recomputation import recomputable, stand_in
 from fxquant.accel.registry import fast_path
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.graph.ops import name_of
@@ -39,7 +40,8 @@ def applies(x: Tensor, layer: QuantizedLayer, source: FakeQuantize | None) -> bo
 def to_channels_last(x: object, layer: QuantizedLayer, source: FakeQuantize | None) -> object:
     if not (isinstance(x, Tensor) and is_on_known_device(x)) or is_channels_last(x) or not applies(x, layer, source):
         return x
-    return in_layout(x, torch.channels_last)
+    y, for_x = in_layout(x, torch.channels_last), stand_in(x)
+    return y if for_x is None else recomputable(y, functools.partial(in_layout, layout=torch.channels_last), for_x)
 
 
 def restore_layout(x: object, order: Order) -> object:
@@ -114,9 +116,13 @@ def _use_channels_last(region: Region) -> None:
     for order in reversed(dict.fromkeys(orders.values())):
         if not order.users:
             graph.erase_node(order)
+    copies: dict[object, fx.Node] = {}  # Layers that read one rounded tensor share its conversion.
     for node in layers:
+        given, source = node.args[0], node.kwargs.get("source")
         with graph.inserting_before(node):
-            x = graph.call_function(to_channels_last, (node.args[0], module_node(node), node.kwargs.get("source")))
+            x = graph.call_function(to_channels_last, (copies.get(given, given), module_node(node), source))
+        if isinstance(given, fx.Node) and given not in converted and not given.meta.get("volatile"):
+            copies[given] = x
         x.meta[CONVERTS_LAYOUT] = True
         node.update_arg(0, x)
 

@@ -27,6 +27,7 @@ from fxquant.kinds import LAYERS, Kind
 from fxquant.nn import QuantizedLayer
 from fxquant.nn.ranges import quantizers
 from fxquant.nn.switches import Switch
+from fxquant.utils.matmul import multiply_matrices
 from fxquant.utils.modules import join
 from fxquant.utils.replicas import original_of, replicate
 
@@ -209,6 +210,8 @@ class FunctionSites(Sites):
             # What baddbmm or addmm adds may be a mask, which must not reach the range of the result.
             product = site.finish(args[1] @ args[2] * kwargs.get("alpha", 1))
             return product + args[0] * beta if (beta := kwargs.get("beta", 1)) else product
+        if op.kind is Kind.MATMUL and op.operands == (0, 1) and len(args) == 2 and not kwargs:
+            return site.finish(multiply_matrices(function, *args))
         return site.finish((site.attention if op.kind is Kind.ATTENTION else function)(*args, **kwargs))
 
     def plans(self) -> list[OpPlan]:
