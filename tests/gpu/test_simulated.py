@@ -98,6 +98,10 @@ def test_observers_are_deterministic_and_never_wait(name, simulated, request, mo
         found = there.calculate_qparams()
         assert simulated.waits == []
         torch.testing.assert_close([each.cpu() for each in found], here.calculate_qparams())
+    parts = [copy.deepcopy(here.state_dict())] * 2  # Ranks send each other their statistics on the CPU.
+    here.merge(parts)
+    there.merge(parts)
+    torch.testing.assert_close([each.cpu() for each in there.bounds()], here.bounds())
 
 
 @pytest.mark.parametrize("name", sorted(FakeQuantizeDict))
