@@ -5,11 +5,13 @@ FXQUANT_TEST_DEVICE=cpu on the CPU.
 """
 
 import os
+from unittest import mock
 
 import pytest
 import torch
 
 import fxquant
+from fxquant.accel import trial
 from fxquant.accel.compiler import Kernel
 from fxquant.utils.cuda import without_tf32
 from tests.gpu.simulated import CUDA, simulated_cuda
@@ -28,7 +30,7 @@ def simulated():
 
 
 @pytest.fixture
-def device(request):
+def device(request, monkeypatch):
     if DEVICE == "simulated":
         if request.node.get_closest_marker("real_device"):
             pytest.skip("needs a real device")
@@ -36,8 +38,11 @@ def device(request):
     elif DEVICE == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     Kernel.compiler_works = True  # One kernel that fails must not leave all later tests eager.
+    monkeypatch.setattr(trial, "_MOST_FAILURES", 1)
+    monkeypatch.setattr(trial, "logger", rejections := mock.Mock())
     yield CUDA if DEVICE == "simulated" else torch.empty(0, device=DEVICE).device
     fxquant.set_kernel_mode("auto")
+    assert not rejections.mock_calls, "A wrong kernel was replaced by its reference, which hides it from the test."
 
 
 @pytest.fixture

@@ -8,6 +8,8 @@ import torch
 if torch.cuda.is_available():
     pytest.skip("the kernels themselves run here", allow_module_level=True)
 pytest.importorskip("triton")
+if not torch.backends.cuda.is_built():
+    pytest.skip("needs a build of torch for CUDA", allow_module_level=True)
 
 from fxquant.accel.compiler import Kernel
 from tests.gpu.triton_source import Call, Program, assert_matches_eager, calls_in_a_step
@@ -32,11 +34,11 @@ def test_each_kernel_of_a_step_assembles_and_matches_its_eager_form():
 
 def test_launches_are_counted_and_a_wrong_result_is_noticed():
     def centred(x):
-        return (x.float() - x.amax().float()).to(x.dtype)
+        return (x.float() - x.amax(0).float().flip(0)).to(x.dtype)
 
-    x = torch.randn(40_000).bfloat16()
+    x = torch.randn(100, 40).bfloat16()
     program = Program(Call(kernel := Kernel(centred), (x,)))
-    assert program.launches == 3  # A long reduction takes two.
+    assert program.launches == 2  # The second needs all of the first one's result.
     assert torch.equal(program.interpreted(x), centred(x))
     kernel.eager = lambda x: 1.05 * centred(x)
     with pytest.raises(AssertionError, match="differ"):

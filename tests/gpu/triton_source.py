@@ -11,9 +11,9 @@ The model is one of ``MODELS``, or of torchvision or timm. From Python:
         program.assembled()                                # PTX and machine code for sm_90.
         assert_matches_eager(program)                      # Triton's interpreter, on CPU tensors.
 
-Calls may be recorded on the meta device, and can then be counted and assembled. The interpreter runs the same source
-with the same grid as a GPU would, but on NumPy: it shows neither a race, nor fused multiply-adds, nor the error of
-CUDA's fast ``exp``.
+``calls_in_a_step`` records on the simulated CUDA device, so the fast paths are those of a GPU. The interpreter runs the
+same source with the same grid as a GPU would, but on NumPy: it shows neither a race, nor fused multiply-adds, nor the
+error of CUDA's fast ``exp``.
 """
 
 import argparse
@@ -42,11 +42,11 @@ from triton.runtime import interpreter
 from fxquant.accel import compiler
 from fxquant.accel.compiler import Kernel
 from fxquant.utils import lowering
+from tests.gpu.simulated import CUDA, simulated_cuda
 from tests.helpers import Residual, UNet, calibrated, flat, images, lively
 from tests.ptq.models import Mobile, Transformer
 
 MODELS = {"residual": Residual, "unet": UNet, "mobile": Mobile, "transformer": Transformer}
-CUDA = torch.device("cuda", 0)
 H100 = types.SimpleNamespace(
     name="NVIDIA H100",
     gcnArchName="",
@@ -84,10 +84,10 @@ def _copies(args, device=None):
     storages, tensors = {}, {}
 
     def copy(x):
-        old = x.untyped_storage()
+        old = x.untyped_storage().host if x.is_cuda else x.untyped_storage()
         if old._cdata not in storages:
             storages[old._cdata] = torch.UntypedStorage(old.nbytes(), device=device) if device else old.clone()
-        empty = torch.empty(0, dtype=x.dtype, device=device or x.device)
+        empty = torch.empty(0, dtype=x.dtype, device=device or old.device)
         return tensors.setdefault(id(x), empty.set_(storages[old._cdata], x.storage_offset(), x.shape, x.stride()))
 
     return tree_map_only(torch.Tensor, copy, args)
@@ -99,13 +99,12 @@ def recorded(step):
 
     def record(kernel, *args):
         calls.append(Call(kernel, _copies(args)))
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with torch.no_grad(), torch.autocast(args[0].device.type, enabled=False):
             return kernel.eager(*args)
 
     with (
         mock.patch.object(Kernel, "compiled", record),
         mock.patch.object(lowering, "kernel_mode", "compiled"),
-        mock.patch.object(compiler, "_MIN_FIRST_INPUT", compiler._MIN_INPUT),
     ):
         step()
     return calls
@@ -125,16 +124,18 @@ def distinct(calls):
     return [Call(call.kernel, call.args, len(group)) for call, group in zip(largest, groups.values(), strict=True)]
 
 
-def calls_in_a_step(model, x, backend="tensorrt", autocast=None, device="cpu"):
+def calls_in_a_step(model, x, backend="tensorrt", autocast=None):
     """Return the kernel calls of one forward and backward pass of ``model``, prepared and calibrated on ``x``."""
-    prepared, x = calibrated(model, backend, batch=x).to(device).train(), x.to(device)
+    prepared = calibrated(model, backend, batch=x).train()
 
     def step():
-        with torch.autocast("cpu", autocast, enabled=autocast is not None):
-            outputs = flat(prepared(x))
+        with torch.autocast("cuda", autocast, enabled=autocast is not None):
+            outputs = flat(prepared(x.to(CUDA)))
         sum((each.float() - 1).square().mean() for each in outputs).backward()
 
-    return recorded(step)
+    with simulated_cuda():
+        prepared.to(CUDA)
+        return recorded(step)
 
 
 class _FoldingOnTheCpu(torch.overrides.TorchFunctionMode):
@@ -327,7 +328,6 @@ def main():
     parser.add_argument("--backend", default="tensorrt")
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--size", type=int, help="of the images: 16 for the tests' own models, else 64")
-    parser.add_argument("--device", choices=["cpu", "meta"], default="cpu", help="on which the step is recorded")
     parser.add_argument("--autocast", choices=["bfloat16", "float16"])
     parser.add_argument("--only", default="", help="a part of the name of the kernels to look at")
     parser.add_argument("--source", action="store_true", help="print the generated code")
@@ -344,7 +344,7 @@ def main():
     x = images(options.batch, options.size or (16 if options.model in MODELS else 64))
     dtype, total = options.autocast and getattr(torch, options.autocast), 0
     print("calls launches kernel")
-    for call in distinct(calls_in_a_step(lively(model), x, options.backend, dtype, options.device)):
+    for call in distinct(calls_in_a_step(lively(model), x, options.backend, dtype)):
         if options.only in call.kernel.eager.__name__:
             program = Program(call)
             total += call.count * program.launches
@@ -353,8 +353,7 @@ def main():
                 print(program.source)
             if options.check:
                 program.assembled()
-                if options.device == "cpu":
-                    assert_matches_eager(program)
+                assert_matches_eager(program)
     print(f"{total} launches of compiled kernels in a step")
 
 
