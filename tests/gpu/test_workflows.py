@@ -48,13 +48,14 @@ def test_quantize_is_reproducible_in_a_busy_stream(device, deterministic):
         pytest.skip("needs a GPU")
     model = lively(nn.Sequential(cbr(3, 8, padding_mode="reflect"), nn.AdaptiveAvgPool2d(5), cbr(8, 8))).to(device)
     data, streams = smooth(96).split(16), set()
-    expected = fxquant.quantize(model, data, progress=False).state_dict()
 
     def forward(model, x):
         streams.add(torch.cuda.current_stream())
         torch.cuda._sleep(1_000_000)
         return model(x.to(device))
 
+    expected = fxquant.quantize(model, data, forward=forward, progress=False).state_dict()
+    streams.clear()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         actual = fxquant.quantize(model, data, forward=forward, progress=False).state_dict()
