@@ -140,7 +140,9 @@ def time_ratios(jobs, action, rounds):
     """Return float's median seconds, and each tool's median ratio to the float run of the same round."""
     for job in jobs.values():
         qat_peers.set_mode(job.model, action is Job.step)
-    times = [{tool: timed(lambda j=job: action(j), job.x.device) for tool, job in jobs.items()} for _ in range(2 + rounds)]
+    times = [
+        {tool: timed(lambda j=job: action(j), job.x.device) for tool, job in jobs.items()} for _ in range(2 + rounds)
+    ]
     ratios = {tool: statistics.median(each[tool] / each["float"] for each in times[2:]) for tool in jobs}
     return statistics.median(each["float"] for each in times[2:]), ratios
 

@@ -18,9 +18,14 @@ from fxquant.utils.logger import logger
 _Arguments = tuple[object, ...]
 _Graph = Callable[..., Sequence[Tensor]]
 _LARGE = 1 << 16  # The compiler shapes its loops by the first tensor, so a smaller one gets code of its own.
-_MIN_ON_CPU = 1024  # On fewer elements than this, compiled code gains nothing.
+_MIN_ON_CPU = 64  # On fewer elements than this, compiled code gains nothing.
 LONG_SUM = 4096  # Sums of more terms than this are compiled apart from shorter ones.
 _MOST_SHAPES = 4096
+
+
+def will_compile() -> bool:
+    """Return whether the kernels are compiled, or will be if the job lasts."""
+    return lowering.kernel_mode != "eager" and Kernel.compiler_works
 
 
 @fast_path("compiled_kernels")
@@ -28,13 +33,12 @@ def worth_compiling(kernel: "Kernel[Any]", x: Tensor) -> bool:
     """Return whether to run the compiled form of ``kernel`` on ``x``. Asking counts ``x`` as work done."""
     if torch.is_grad_enabled():  # A backward pass that is itself being differentiated.
         return False
-    mode = lowering.kernel_mode
-    if mode == "eager" or torch.compiler.is_compiling() or not Kernel.compiler_works:
+    if not will_compile() or torch.compiler.is_compiling():
         return False
     if not (x.is_cuda or (x.is_cpu and x.numel() >= _MIN_ON_CPU)):
         return False
     Kernel._work += x.numel() / kernel.patience
-    return mode == "compiled" or Kernel._work > 1
+    return lowering.kernel_mode == "compiled" or Kernel._work > 1
 
 
 class Kernel[Result]:

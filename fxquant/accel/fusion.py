@@ -15,12 +15,16 @@ from fxquant.accel import recomputation, steps
 from fxquant.accel.blocks import Blocks, blocks_of
 from fxquant.accel.chains import ADDITIONS, PRODUCT, Tail, is_identity, run_step
 from fxquant.accel.codes import code_shift, has_codes
+from fxquant.accel.compiler import will_compile
 from fxquant.accel.conditions import is_plain_float, may_skip, only_rounds
 from fxquant.accel.recomputation import SavingContext, recomputable, stand_in
 from fxquant.accel.steps import STEPS, Program, with_arguments
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.observer import RangeObserver
 from fxquant.scheme import along
+
+
+_COSTLY = frozenset(("silu", "gelu", "gelu_tanh"))
 
 
 @functools.lru_cache(4096)
@@ -48,9 +52,11 @@ def rounding_arguments(quantizer: FakeQuantize, x: Tensor) -> tuple[Tensor | Non
     return learned, [scale, zero_point, limits]
 
 
-def is_training_norm(norm: Any) -> bool:
+def is_fusible_norm(norm: Any) -> bool:
     """Return whether a module is one of torch's batch norms, with all its parts, and uses the batch's statistics."""
     if type(norm) not in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d) or not (norm.training and may_skip(norm)):
+        return False
+    if not will_compile():  # torch's own kernels are then faster.
         return False
     tracks = norm.track_running_stats and norm.running_mean is not None and norm.momentum is not None
     return tracks and norm.bias is not None and norm.weight is not None
@@ -133,7 +139,9 @@ class Fusion:
         # A BN's or a gate's input would be recomputed several times, and most are saved by another operation anyway.
         for_x = stand_in(x, nested=False) if self.sums is None else None
         # Recomputed from its operands, the last of a row of residual sums would need all those before it.
-        encodes = adds and worth_it and self.quantizer is not None and has_codes(self.quantizer)
+        # On a CPU, an activation that takes an exponential is slower than reading codes too.
+        costly = x.is_cpu and x.dtype == torch.float32 and not _COSTLY.isdisjoint(program)
+        encodes = (adds or costly) and worth_it and self.quantizer is not None and has_codes(self.quantizer)
         parameters = [None if each is self.other else each for each in self.learned]
         state = _State(blocks, kept, self.axis, self.eps, parameters)
         with torch.no_grad():
@@ -186,7 +194,7 @@ class Fusion:
     def _take_norm(self, norm: Any) -> bool:
         """Update the statistics at once, since the BN may be called again before the program runs."""
         x = self.x
-        if not is_training_norm(norm) or x.dim() < 2 or not x.numel() > x.shape[1] == norm.num_features > 1:
+        if not is_fusible_norm(norm) or x.dim() < 2 or not x.numel() > x.shape[1] == norm.num_features > 1:
             return False
         norm._check_input_dim(x)
         if self.program:  # Only a range observer comes before a BN.

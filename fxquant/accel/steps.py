@@ -5,7 +5,6 @@ arguments of all steps in their order. It computes in float32 and rounds to the 
 Every sum is taken within each block first. That keeps a CPU's loop in its cache, and gives all cores of a GPU work.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -19,8 +18,6 @@ from fxquant.observer.range_only import follow
 from fxquant.scheme import SMALLEST_SCALE, Grid
 
 Program = tuple[str, ...]
-_Tensors = Sequence[Tensor]
-_ELEMENTS_IN_CACHE = 1 << 17
 aten = torch.ops.aten
 
 
@@ -88,40 +85,11 @@ def with_arguments[T](program: Program, arguments: Sequence[T]) -> list[tuple[st
     return steps
 
 
-def by_blocks(function: Callable[..., _Tensors], *tensors: Tensor) -> _Tensors:
-    """Return the results of a function that treats each block by itself.
-
-    Uncompiled on a CPU, it gets a few blocks at a time, so that its temporary tensors stay in the cache.
-    """
-    x = tensors[0]
-    if torch.compiler.is_compiling() or not x.is_cpu:
-        return function(*tensors)
-    count = max(1, _ELEMENTS_IN_CACHE * torch.get_num_threads() // x[0].numel())
-    if len(x) <= 2 * count:
-        return function(*tensors)
-    results: list[Tensor] = []
-    for start in range(0, len(x), count):
-        part = slice(start, start + count)
-        pieces = function(*[each[part] if each is not None and each.dim() == 3 else each for each in tensors])
-        results = results or [_blank(each, x) for each in pieces]
-        for result, piece in zip(results, pieces, strict=True):
-            result[part] = piece
-    return results
-
-
-def _blank(piece: Tensor, x: Tensor) -> Tensor:
-    """Return room for a result for all blocks, laid out as ``x`` if it has its shape."""
-    if piece.shape[1:] == x.shape[1:]:
-        return torch.empty_like(x, dtype=piece.dtype)
-    return piece.new_empty(len(x), *piece.shape[1:])
-
-
-def _block_moments(x: Tensor) -> _Tensors:
-    """Return each block's mean and variance. Subtracting its first row keeps the squares small."""
-    first = x[:, 0].float()
-    deviations = x - first[:, None]
-    mean = deviations.mean(1)
-    return first + mean, deviations.square_().mean(1) - mean.square()
+def _widened(x: Tensor, program: Program) -> Tensor:
+    """Return ``x`` in float32. For a CPU, a term per block makes the compiler put the block's sums into its loop."""
+    if not (torch.compiler.is_compiling() and x.is_cpu and "multiply" not in program):
+        return x.float()
+    return x + (torch.arange(len(x)) < 0).float()[:, None, None]
 
 
 @Kernel
@@ -129,7 +97,10 @@ def statistics(
     x: Tensor, gamma: Tensor, beta: Tensor, running_mean: Tensor, running_var: Tensor, settings: Tensor
 ) -> Tensor:
     """Update a BN's running statistics. Return the rows a, b, mean and 1 / std, with which the BN is x * a + b."""
-    means, variances = by_blocks(_block_moments, x)
+    first = x[:, 0].float()  # Subtracting a block's first row keeps its squares small.
+    deviations = x - first[:, None]
+    offsets = deviations.mean(1)
+    means, variances = first + offsets, deviations.square_().mean(1) - offsets.square()
     mean = means.mean(0)
     variance = (variances + (means - mean).square()).mean(0).clamp_min(0)
     count, momentum, eps = x.shape[0] * x.shape[1], settings[0], settings[1]
@@ -140,29 +111,19 @@ def statistics(
     return torch.stack([a, beta - mean * a, mean, inverse_std])
 
 
-def _forward_blocks(program: Program, x: Tensor, *arguments: Tensor) -> _Tensors:
-    z, extremes, codes = x.float(), [], []
-    steps = with_arguments(program, arguments)
+@Kernel
+def forward(x: Tensor, program: Program, *arguments: Tensor) -> tuple[Tensor, ...]:
+    """Update the ranges. Return the result, unless it is ``x`` itself, and then any codes."""
+    z, steps, codes = _widened(x, program) if "range" in program else x.float(), with_arguments(program, arguments), []
     for index, (name, own) in enumerate(steps):
         if name == "range":
             seen = z if own[3] is None else z * own[3]
-            extremes += [seen.amin((1, 2)), seen.amax((1, 2))]
+            follow(seen.amin((1, 2)).amin(), seen.amax((1, 2)).amax(), *own[:3])
         elif name == "encode":
             scale, zero_point, *_ = grid_of(*(grid := steps[index - 1][1]))
             codes.append((z / scale).add_(zero_point + grid[2][4] + 0.5).to(torch.uint8))
         z = STEPS[name].forward(z, *own)
-    return *([] if set(program) == {"range"} else [z.to(x.dtype)]), *codes, *extremes
-
-
-@Kernel
-def forward(x: Tensor, program: Program, *arguments: Tensor) -> tuple[Tensor, ...]:
-    """Update the ranges. Return the result, unless it is ``x`` itself, and then any codes."""
-    results = list(by_blocks(functools.partial(_forward_blocks, program), x, *arguments))
-    for name, own in reversed(with_arguments(program, arguments)):
-        if name == "range":
-            high, low = results.pop().amax(), results.pop().amin()
-            follow(low, high, *own[:3])
-    return tuple(results)
+    return () if set(program) == {"range"} else (z.to(x.dtype), *codes)
 
 
 @Kernel
@@ -172,46 +133,39 @@ def decoded(codes: Tensor, dtype: torch.dtype, *grid: Tensor) -> Tensor:
     return codes.float().sub_(zero_point + grid[2][4]).mul_(scale).to(dtype)
 
 
-def _backward_blocks(program: Program, x: Tensor, grad: Tensor, *arguments: Tensor) -> _Tensors:
-    """Return the gradient after any BN, each block's sums for BN and for the scale, and the other operand's gradient."""
-    steps, inputs = with_arguments(program, arguments), [x.float()]
+@BackwardKernel
+def backward(x: Tensor, grad: Tensor, program: Program, *arguments: Tensor) -> tuple[Tensor, ...]:
+    """Return the gradients of ``x``, of BN's gamma and beta as rows, of the other operand and of the scale, if any."""
+    steps = with_arguments(program, arguments)
+    by_channel = "norm" in program or any(name == "multiply" and own[0].shape[1] < x.shape[1] for name, own in steps)
+    inputs = [x.float() if by_channel else _widened(x, program)]
     for name, own in steps[:-1]:
         inputs.append(STEPS[name].forward(inputs[-1], *own))
-    by_channel = "norm" in program or any(name == "multiply" and own[0].shape[1] < x.shape[1] for name, own in steps)
-    grad, sums, of_other = grad.float(), [], []
+    grad, of_norm, of_other, of_scale = grad.float(), [], [], []
     for (name, own), z in reversed(list(zip(steps, inputs, strict=True))):
         if name == "round":
             grad, terms = gradient_terms(z, *grid_of(*own), grad)
-            sums = [terms.sum(1) if by_channel else terms.sum((1, 2))]  # In the loop of the other sums.
+            of_scale, grid = [terms.sum(1) if by_channel else terms.sum((1, 2))], own  # In the loop of the other sums.
         elif name == "add":
             of_other = [grad.to(x.dtype)]
         elif name == "multiply":
             of_other = [(grad * z).sum_to_size(own[0].shape).to(x.dtype)]
-        elif name == "norm":  # As one tensor, the sums of all blocks take one launch.
-            sums = [torch.stack([(z - own[0][2]).mul_(grad).sum(1) * own[0][3], grad.sum(1), *sums], 1)]
+        elif name == "norm":
+            grad, sums = _through_norm(z, grad, own[0], of_scale)
+            of_norm, of_scale = [sums], [sums[2:] for _ in of_scale]
         grad = STEPS[name].backward(grad, z, *own)
-    return grad if program[0] == "norm" else grad.to(x.dtype), *sums, *of_other
+    of_scale = [learned_gradient(each.sum(0).sum(), grid[0].sign(), grid[2][3]) for each in of_scale]
+    return grad.to(x.dtype), *of_norm, *of_other, *of_scale
 
 
-def _through_norm(x: Tensor, grad: Tensor, a: Tensor, slope: Tensor, offset: Tensor) -> _Tensors:
-    return [(grad * a).addcmul_(x, slope).add_(offset).to(x.dtype)]
+def _through_norm(x: Tensor, grad: Tensor, vectors: Tensor, others: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """Return the gradient of a BN's input, and as rows those of gamma and beta and the sums of ``others``.
 
-
-@BackwardKernel
-def backward(x: Tensor, grad: Tensor, program: Program, *arguments: Tensor) -> tuple[Tensor, ...]:
-    """Return the gradients of ``x``, of BN's gamma and beta as rows, of the other operand and of the scale, if any.
-
-    Through BN:  dx = a * (grad - mean(grad) - normalized * mean(grad * normalized))
+    dx = a * (grad - mean(grad) - normalized * mean(grad * normalized))
     """
-    of_x, *found = by_blocks(functools.partial(_backward_blocks, program), x, grad, *arguments)
-    if program[0] == "norm":
-        a, _, mean, inverse_std = arguments[0]
-        found[0] = sums = found[0].sum(0)
-        share = -a / (x.shape[0] * x.shape[1])
-        slope = share * sums[0] * inverse_std
-        (of_x,) = by_blocks(_through_norm, x, of_x, a, slope, share * sums[1] - slope * mean)
-    for name, own in with_arguments(program, arguments):
-        if name == "round":
-            total = found[0][2].sum() if program[0] == "norm" else found.pop(0).sum(0).sum()
-            found.append(learned_gradient(total, own[0].sign(), own[2][3]))
-    return of_x, *found
+    a, _, mean, inverse_std = vectors
+    # As one tensor, the sums over all blocks take one launch.
+    sums = torch.stack([(x - mean).mul_(grad).sum(1) * inverse_std, grad.sum(1), *others], 1).sum(0)
+    share = a * (-1 / (x.shape[0] * x.shape[1]))
+    slope = share * sums[0] * inverse_std
+    return (grad * a).addcmul_(x, slope).add_(share * sums[1] - slope * mean), sums

@@ -61,13 +61,13 @@ def assert_same_gradients(losses, models, least):
 
 
 def saved_bytes(model, x):
-    """Return the bytes that a training pass saves for the backward pass."""
-    sizes = {}
+    """Return the bytes, other than parameters, that a training pass saves for the backward pass."""
+    storages, own = {}, {each.untyped_storage()._cdata for each in model.parameters()}
 
     def note(tensor):
-        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        storages[tensor.untyped_storage()._cdata] = tensor.untyped_storage()
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         y = model.train()(x)
-    return y.requires_grad * sum(sizes.values())
+    return y.requires_grad * sum(each.nbytes() for key, each in storages.items() if key not in own)

@@ -70,7 +70,7 @@ class Case(NamedTuple):
     build: Callable
     run: Callable
     evidence: str  # An operation that the profiler sees more often with the path than without it.
-    kernels: str = "eager"
+    kernels: str = "auto"
     available: bool = True
     backend: str = "tensorrt"
 

@@ -36,7 +36,14 @@ def applies(layer: QuantizedLayer, x: Tensor | Codes, source: FakeQuantize | Non
         return False
     in_float32 = layer.weight.dtype == torch.float32 and autocast_type(x) is None
     is_folded = layer.bn is None or is_fixed(layer.bn)
-    return in_float32 and is_folded and x.dim() == layer.weight.dim() == 4 and is_channels_last(x) and may_skip(layer) and is_plain_call(layer, x)
+    return (
+        in_float32
+        and is_folded
+        and x.dim() == layer.weight.dim() == 4
+        and is_channels_last(x)
+        and may_skip(layer)
+        and is_plain_call(layer, x)
+    )
 
 
 def _split(steps: Tail) -> tuple[str | None, Tail]:

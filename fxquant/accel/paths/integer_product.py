@@ -21,13 +21,13 @@ MIN_PRODUCTS = 1 << 26  # In training, where every call packs the weight, there 
 
 @fast_path("integer_product")
 def applies(layer: QuantizedLayer, x: Tensor, operands: Operands, source: FakeQuantize | None, _: object) -> bool:
-    if source is None or not x.is_cpu:
+    if source is None or not x.is_cpu or operands.weight.dim() not in (2, 4):
         return False
     weight, geometry = operands.weight, geometry_of(layer)
     windows = weight.shape[1] * geometry.stride[0] * geometry.stride[1]
     if geometry.groups > 1 or weight.numel() < _USES_OF_INPUT * windows or x.numel() < _USES_OF_WEIGHT * windows:
         return False
-    if weight.dim() not in (2, 4) or product_type(layer, x, operands) is not torch.float32:
+    if product_type(layer, x, operands) is not torch.float32:
         return False
     pays = not torch.is_grad_enabled() or x.numel() // windows * weight.numel() >= MIN_PRODUCTS
     return pays and int8.is_exact(source, layer.weight_fake_quant)
