@@ -18,6 +18,7 @@ for _name in (
     "integer_product",
     "float_product",
     "pointwise_matrices",
+    "patch_matrices",
     "padded_gradient",
     "onednn_linear",
     "operand_cache",

@@ -10,7 +10,7 @@ from torch import Tensor
 from fxquant.accel.compiler import LONG_SUM
 
 _Sizes = tuple[int, ...]
-_ROWS, _MOST_BLOCKS = 64, 1024  # For sums by channel.
+_ROWS, _ELEMENTS_IN_CACHE, _MOST_BLOCKS = 64, 8192, 1024  # For sums by channel.
 
 
 class Blocks(NamedTuple):
@@ -45,7 +45,7 @@ def _with_strides(x: Tensor, strides: _Sizes) -> Tensor:
 
 
 @functools.lru_cache(4096)
-def blocks_of(shape: _Sizes, strides: _Sizes, axis: int | None, sums: str | None) -> Blocks | None:
+def blocks_of(shape: _Sizes, strides: _Sizes, axis: int | None, sums: str | None, on_cpu: bool = True) -> Blocks | None:
     """Return None unless the tensor is dense, or is evenly spaced dense rows. ``axis`` holds the channels, if any.
 
     ``sums`` is "channels" if sums are taken by channel, and "samples" if they are taken by channel and sample.
@@ -57,20 +57,25 @@ def blocks_of(shape: _Sizes, strides: _Sizes, axis: int | None, sums: str | None
     count, width = math.prod(shape), runs[0][0]
     if axis is None and len(runs) == 1:
         columns = _divisor(count, LONG_SUM, 0)
-        return Blocks((count // columns, 1, columns), *[(columns, columns, 1)] * 2, shape, dense)
+        return Blocks((count // columns, 1, columns), (columns, columns, 1), (columns, columns, 1), shape, dense)
     channels = width if axis is None else shape[axis]
     if axis is not None and (inner := dense[axis]) > 1 and channels > 1:  # A block is a sample, as in NCHW.
         blocks = count // (channels * inner)
         if len(runs) == 2 or (sums == "samples" and blocks != shape[0]):
             return None
-        return Blocks((blocks, inner, channels), *[(channels * inner, 1, inner)] * 2, shape, dense)
+        by_sample = channels * inner, 1, inner
+        return Blocks((blocks, inner, channels), by_sample, by_sample, shape, dense)
     total, spacing = count // channels, runs[1][1] if len(runs) == 2 else channels
     if len(runs) == 2 and not spacing > width == channels:
         return None
     if sums == "samples":
         rows = total // shape[0]
+    elif sums is None:
+        rows = _divisor(total, LONG_SUM // 2 // channels, 1)
+    elif on_cpu:  # A block is read by columns, and so must fit the first cache.
+        rows = _divisor(total, min(_ROWS, max(_ROWS // 4, _ELEMENTS_IN_CACHE // channels)), 1)
     else:
-        rows = _divisor(total, max(_ROWS, total // _MOST_BLOCKS) if sums else LONG_SUM // 2 // channels, 1)
+        rows = _divisor(total, max(_ROWS, total // _MOST_BLOCKS), 1)
     steps = [(rows * each, each, 1) for each in (spacing, channels)]
     return Blocks((total // rows, rows, channels), steps[0], steps[1], shape, dense)
 

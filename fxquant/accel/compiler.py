@@ -122,7 +122,7 @@ def _keep_to_small_tensors(graph: torch.fx.GraphModule) -> None:
     """If all of a graph's example tensors are small, add that to its guards. Asking a symbolic size does so."""
     values = [node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder")]
     sizes = [each.numel() for each in values if isinstance(each, Tensor)]
-    symbolic = [size for size in sizes if isinstance(size, torch.SymInt)]
+    symbolic: list[Any] = [size for size in sizes if isinstance(size, torch.SymInt)]
     if symbolic and (largest := max(symbolic, key=lambda size: size.node.hint)).node.hint < _LARGE:
         bool(largest < _LARGE)
 

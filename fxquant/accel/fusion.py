@@ -23,7 +23,6 @@ from fxquant.fake_quantize import FakeQuantize
 from fxquant.observer import RangeObserver
 from fxquant.scheme import along
 
-
 _COSTLY = frozenset(("silu", "gelu", "gelu_tanh"))
 
 
@@ -70,6 +69,7 @@ class Fusion:
         self.program: list[str] = []
         self.arguments: list[Any] = []
         self.learned: list[Tensor | None] = []  # What gets a gradient besides ``x``, in the order of the steps.
+        self.blocks: Blocks | None = None
         self.axis: int | None = None
         self.sums: str | None = None
         self.eps = 0.0
@@ -119,10 +119,9 @@ class Fusion:
         return factor is None or inverse is None or self.take_factor(inverse)
 
     def run(self) -> Tensor:
-        x, program, arguments = self.x, tuple(self.program), self.arguments
-        if not program:
+        x, program, arguments, blocks = self.x, tuple(self.program), self.arguments, self.blocks
+        if blocks is None or not program:
             return x
-        blocks = self._blocks()
         if set(program) == {"range"}:
             with torch.no_grad():
                 steps.forward(blocks.of(x), program, *arguments)
@@ -158,19 +157,15 @@ class Fusion:
         self.arguments += arguments
         return True
 
-    def _blocks(self) -> Blocks:
-        blocks = blocks_of(self.x.shape, self.x.stride(), self.axis, self.sums)
-        assert blocks is not None
-        return blocks
-
     def _fits(self, axis: int | None = None, sums: str | None = None) -> bool:
         """Return whether ``x`` can be viewed as this and the earlier steps need it. If so, that is how it will be."""
         if None not in (axis, self.axis) and axis != self.axis:
             return False
         axis, sums = self.axis if axis is None else axis, sums or self.sums
-        if blocks_of(self.x.shape, self.x.stride(), axis, sums) is None:
-            return False
-        self.axis, self.sums = axis, sums
+        if self.blocks is None or (axis, sums) != (self.axis, self.sums):
+            if (blocks := blocks_of(self.x.shape, self.x.stride(), axis, sums, self.x.is_cpu)) is None:
+                return False
+            self.blocks, self.axis, self.sums = blocks, axis, sums
         return True
 
     def _fits_vectors(self, *vectors: Tensor | None) -> bool:
@@ -200,11 +195,11 @@ class Fusion:
         if self.program:  # Only a range observer comes before a BN.
             self.run()
             self.program, self.arguments = [], []
-        if not self._fits(1, "channels"):
+        if not self._fits(1, "channels") or self.blocks is None:
             return False
         with torch.no_grad():
             parts = norm.weight.detach(), norm.bias.detach(), norm.running_mean.data, norm.running_var.data
-            vectors = steps.statistics(self._blocks().of(x), *parts, constants(x.device, norm.momentum, norm.eps))
+            vectors = steps.statistics(self.blocks.of(x), *parts, constants(x.device, norm.momentum, norm.eps))
             norm.num_batches_tracked.add_(1)
         self.learned, self.eps = [norm.weight, norm.bias], norm.eps
         return self._add("norm", vectors)
@@ -289,8 +284,8 @@ class _Fused(torch.autograd.Function):
                 learned[place] = arguments[index]
             separate = functools.partial(_separate_steps, state, arguments)
             return None, *recomputation.gradients_of(separate, (x, *learned), ctx.needs_input_grad[1:], grad)
-        operands = blocks.of(x), blocks.of_other(grad), program, *_in_blocks(blocks, program, arguments)
-        of_x, *others = steps.backward(*operands)
+        in_blocks = _in_blocks(blocks, program, arguments)
+        of_x, *others = steps.backward(blocks.of(x), blocks.of_other(grad), program, *in_blocks)
         if place:
             others[:1] = others[0][0], others[0][1]
         if index is not None:

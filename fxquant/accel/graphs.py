@@ -120,7 +120,7 @@ def _role(region: Region, node: fx.Node, before: fx.Node) -> str | None:
     if module is None and kind in (Kind.RELU, Kind.RELU6):
         return kind.value
     if module is None and kind is Kind.ACTIVATION and len(node.args) == 1:
-        name = name_of(node) + "_tanh" * (node.kwargs.get("approximate") == "tanh")
+        name = name_of(node) + ("_tanh" if node.kwargs.get("approximate") == "tanh" else "")
         known = node.kwargs.keys() <= {"approximate", "inplace"} and not isinstance(
             node.kwargs.get("approximate"), fx.Node
         )

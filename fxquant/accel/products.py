@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.accel.conditions import autocast_type, is_plain_float, may_skip
-from fxquant.accel.layouts import is_channels_last
 from fxquant.accel.recomputation import Recomputation, SavingContext, restore, save, stand_in
 from fxquant.nn import QuantizedLayer
 from fxquant.nn.weights import Operands
@@ -88,7 +87,7 @@ BY_TORCH = Method(convolve, convolution_gradients)
 
 def has_methods(x: Tensor) -> bool:
     """Return whether ``choose_method`` is asked about this input. Its other methods avoid weak spots of oneDNN."""
-    return x.is_cpu and x.dim() == 4 and is_channels_last(x)
+    return x.is_cpu and x.dim() == 4
 
 
 @lowerable

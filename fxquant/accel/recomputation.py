@@ -53,7 +53,8 @@ def recomputation_of(x: Tensor | None) -> Recomputation | None:
     if x is None or not is_large_float(x):
         return None
     version, recomputation = _RECOMPUTATIONS.get(x, (None, None))
-    return recomputation if version == x._version and _is_in_memory(recomputation) else None
+    may_be_sharded = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return recomputation if version == x._version and (not may_be_sharded or _is_in_memory(recomputation)) else None
 
 
 def _is_in_memory(item: _Item) -> bool:
@@ -63,21 +64,19 @@ def _is_in_memory(item: _Item) -> bool:
     return item is None or item.untyped_storage().nbytes() > 0
 
 
-@functools.cache
-def _zero(dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.zeros((), dtype=dtype, device=device)
+@functools.lru_cache(4096)
+def _zeros(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.zeros((), dtype=dtype, device=device).expand(shape)
 
 
-class StraightThrough(torch.autograd.Function):
-    """Returns a result that was computed outside autograd, and passes its gradient to ``x``."""
+def straight_through(x: Tensor, result: Tensor) -> Tensor:
+    """Return a ``result`` that was computed outside autograd, as a tensor that passes its gradient to ``x``.
 
-    @staticmethod
-    def forward(ctx: object, x: Tensor, result: tuple[Tensor]) -> Tensor:
-        return result[0].detach()
-
-    @staticmethod
-    def backward(ctx: object, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
+    An autograd function would take five times as long. Unlike ``view``, this operator keeps no reference to ``x``.
+    """
+    y = torch.ops.aten._unsafe_view.default(x, x.shape)
+    y.data = result
+    return y
 
 
 def stand_in(x: Tensor | None, recomputation: Recomputation | None = None, nested: bool = True) -> Recomputation | None:
@@ -89,7 +88,7 @@ def stand_in(x: Tensor | None, recomputation: Recomputation | None = None, neste
         return None
     if not nested and isinstance(recomputation.inputs[0], Recomputation):
         return None
-    link = StraightThrough.apply(x, (_zero(x.dtype, x.device).expand(x.shape),))
+    link = straight_through(x, _zeros(x.shape, x.dtype, x.device))
     return Recomputation(recomputation.function, recomputation.inputs, link)
 
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxquant.accel.compiler import BackwardKernel, Kernel
-from fxquant.fake_quantize.rounding import fake_quantize, gradient_terms, learned_gradient, rounded
+from fxquant.fake_quantize.rounding import fake_quantize, gradient_terms, rounded
 from fxquant.observer.range_only import follow
 from fxquant.scheme import SMALLEST_SCALE, Grid
 
@@ -29,12 +29,18 @@ class Step(NamedTuple):
     arguments: int = 0
 
 
+def _hoisted(*values: Tensor) -> Sequence[Tensor]:
+    """Have a CPU compute small tensors before a kernel's loop, and not in it. On a GPU that would cost a launch."""
+    return torch.stack(values).unbind() if torch.compiler.is_compiling() and values[0].is_cpu else values
+
+
 def grid_of(scale: Tensor, zero_point: Tensor, limits: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return the scale, the zero point, and the lowest and highest code, as ``FakeQuantize.grid`` makes them.
 
     ``limits`` holds those two codes, the largest scale, the gradient scale, and what makes a code a uint8.
     """
-    return scale.abs().clamp_min_(SMALLEST_SCALE).clamp_max_(limits[2]), zero_point.round(), limits[0], limits[1]
+    scale, zero_point = _hoisted(scale.abs().clamp_min_(SMALLEST_SCALE).clamp_max_(limits[2]), zero_point.round())
+    return scale, zero_point, limits[0], limits[1]
 
 
 def round_with_autograd(z: Tensor, learned: Tensor | None, *arguments: Tensor) -> Tensor:
@@ -114,16 +120,20 @@ def statistics(
 @Kernel
 def forward(x: Tensor, program: Program, *arguments: Tensor) -> tuple[Tensor, ...]:
     """Update the ranges. Return the result, unless it is ``x`` itself, and then any codes."""
-    z, steps, codes = _widened(x, program) if "range" in program else x.float(), with_arguments(program, arguments), []
+    z, steps = _widened(x, program) if "range" in program else x.float(), with_arguments(program, arguments)
+    ranges, codes = [], []
     for index, (name, own) in enumerate(steps):
         if name == "range":
             seen = z if own[3] is None else z * own[3]
-            follow(seen.amin((1, 2)).amin(), seen.amax((1, 2)).amax(), *own[:3])
+            ranges.append((seen.amin((1, 2)), seen.amax((1, 2)), own[:3]))
         elif name == "encode":
             scale, zero_point, *_ = grid_of(*(grid := steps[index - 1][1]))
             codes.append((z / scale).add_(zero_point + grid[2][4] + 0.5).to(torch.uint8))
         z = STEPS[name].forward(z, *own)
-    return () if set(program) == {"range"} else (z.to(x.dtype), *codes)
+    results = () if len(ranges) == len(program) else (z.to(x.dtype), *codes)
+    for lows, highs, buffers in ranges:
+        follow(lows.amin(), highs.amax(), *buffers)
+    return results
 
 
 @Kernel
@@ -154,7 +164,7 @@ def backward(x: Tensor, grad: Tensor, program: Program, *arguments: Tensor) -> t
             grad, sums = _through_norm(z, grad, own[0], of_scale)
             of_norm, of_scale = [sums], [sums[2:] for _ in of_scale]
         grad = STEPS[name].backward(grad, z, *own)
-    of_scale = [learned_gradient(each.sum(0).sum(), grid[0].sign(), grid[2][3]) for each in of_scale]
+    of_scale = [each.sum(0).sum() * grid[0].sign() * grid[2][3] for each in of_scale]
     return grad.to(x.dtype), *of_norm, *of_other, *of_scale
 
 
@@ -168,4 +178,5 @@ def _through_norm(x: Tensor, grad: Tensor, vectors: Tensor, others: list[Tensor]
     sums = torch.stack([(x - mean).mul_(grad).sum(1) * inverse_std, grad.sum(1), *others], 1).sum(0)
     share = a * (-1 / (x.shape[0] * x.shape[1]))
     slope = share * sums[0] * inverse_std
-    return (grad * a).addcmul_(x, slope).add_(share * sums[1] - slope * mean), sums
+    slope, offset = _hoisted(slope, share * sums[1] - slope * mean)
+    return (grad * a).addcmul_(x, slope).add_(offset), sums

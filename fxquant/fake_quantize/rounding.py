@@ -91,7 +91,7 @@ def round_gradients(x: Tensor, grid: Grid, grad: Tensor) -> tuple[Tensor, Tensor
     return gradients(x, *_arguments(grid, x), grad)
 
 
-def learned_gradient(grad_scale: Tensor, sign: Tensor | None, gradient_scale: float | Tensor) -> Tensor | None:
+def learned_gradient(grad_scale: Tensor, sign: Tensor | None, gradient_scale: float) -> Tensor | None:
     """Return the gradient of the parameter, if any, whose magnitude is the grid's scale and whose sign is given."""
     return None if sign is None else (grad_scale.reshape(-1) * sign).mul_(gradient_scale)
 

@@ -66,7 +66,7 @@ def attend(
     with torch.autocast(device, enabled=False) if autocasts and in_fp16 else contextlib.nullcontext():
         query, key = (query.float(), key.float()) if in_fp16 else (query, key)
         scores = query @ key.transpose(-2, -1) * options.scale_for(query)
-    visible = causal_mask(0, *scores.shape[-2:], scores.device) if options.is_causal else None
+    visible = causal_mask(0, scores.shape[-2], scores.shape[-1], scores.device) if options.is_causal else None
     weights = attention_weights(scores, visible, mask)
     weights = quantizer(weights.half() if in_fp16 else weights)
     return (F.dropout(weights, options.dropout_p) if options.dropout_p else weights) @ value

@@ -49,6 +49,10 @@ def small_maps():
     return nn.Sequential(nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 3, padding=1, groups=8)), torch.randn(4, 8, 2, 2)
 
 
+def patches():
+    return nn.Sequential(nn.Conv2d(3, 8, (4, 2), (4, 2))), images()
+
+
 def wide():
     return nn.Sequential(nn.ReLU(), cbr(16, 16), nn.Conv2d(16, 4, 1)), torch.randn(4, 16, 32, 32)
 
@@ -72,18 +76,19 @@ class Case(NamedTuple):
     evidence: str  # An operation that the profiler sees more often with the path than without it.
     kernels: str = "auto"
     available: bool = True
-    backend: str = "tensorrt"
+    config: dict | None = None
 
 
+LEARNED = {"extra_qconfig_dict": {"w_fakequantize": "LearnableFakeQuantize"}}
 HAS_INT8 = int8.largest_product() > 0
 CASES = {
     "bincount": Case(convolutions, calibrate, "aten::bincount"),
-    "channels_last": Case(convolutions, train, "aten::contiguous"),
+    "channels_last": Case(depthwise, train, "aten::contiguous"),
     "compiled_kernels": Case(wide, train, "CompiledFxGraph", "compiled"),
-    "compiled_quantizers": Case(wide, train, "CompiledFxGraph", "compiled", backend="tensorrt"),
+    "compiled_quantizers": Case(wide, train, "CompiledFxGraph", "compiled", config=LEARNED),
     "early_exits": Case(convolutions, calibrate, "aten::aminmax"),
     "float_product": Case(convolutions, train, "_Product"),
-    "fused_operands": Case(convolutions, train, "StraightThrough"),
+    "fused_operands": Case(convolutions, train, "UnsafeViewBackward"),
     "fused_steps": Case(transformer, train, "_Fused"),
     "fused_training": Case(convolutions, train, "aten::addcmul_"),
     "integer_evaluation": Case(depthwise, evaluate, "onednn::qconv_pointwise", available=HAS_INT8),
@@ -93,10 +98,11 @@ CASES = {
     "onednn_linear": Case(transformer, train, "mkldnn::_linear_pointwise", available=has_onednn()),
     "operand_cache": Case(convolutions, evaluate, "aten::equal"),
     "padded_gradient": Case(small_maps, train, "aten::constant_pad_nd"),
+    "patch_matrices": Case(patches, train, "aten::unflatten"),
     "pointwise_matrices": Case(small_maps, train, "aten::permute"),
     "recomputed_attention": Case(transformer, train, "_Attention"),
     "recomputed_matmul": Case(written_out, train, "_Matmul"),
-    "recomputed_rounding": Case(transformer, train, "StraightThrough", backend="academic"),
+    "recomputed_rounding": Case(transformer, train, "aten::round_", config=LEARNED),
     "recomputed_steps": Case(transformer, train, "aten::layer_norm"),
 }
 
@@ -118,7 +124,7 @@ def test_a_fast_path_runs_and_gives_the_results_of_the_reference(name, request):
     if not (case := CASES[name]).available:
         pytest.skip("needs oneDNN's kernels")
     model, x = case.build()
-    prepared = calibrated(lively(model), case.backend, batch=x)
+    prepared = calibrated(lively(model), "tensorrt", case.config, x)
     fxquant.set_kernel_mode(case.kernels)
     request.addfinalizer(lambda: fxquant.set_kernel_mode("auto"))
     with reference_path(), mock.patch.object(FAST_PATHS[name], "condition", side_effect=AssertionError):

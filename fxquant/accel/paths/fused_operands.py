@@ -20,10 +20,10 @@ from fxquant.accel.layouts import dense_view, is_dense, shaped_like
 from fxquant.accel.recomputation import (
     Recomputation,
     SavingContext,
-    StraightThrough,
     is_large_float,
     recomputable,
     stand_in,
+    straight_through,
 )
 from fxquant.accel.registry import fast_path
 from fxquant.fake_quantize import FakeQuantize
@@ -177,8 +177,8 @@ def _make(layer: QuantizedLayer, weight: Tensor, source: FakeQuantize | None, ve
     bias, step = (*biases, None, None)[:2]
     is_kept = weight._base is None and weight.is_leaf
     if trains and vectors.eps is None and vectors.equalizing is None and vectors.input_offset is None:
-        y = StraightThrough.apply(x, (y,))
-        bias = bias if bias is None else StraightThrough.apply(vectors.own_bias, (bias,))
+        y = straight_through(x, y)
+        bias = bias if bias is None else straight_through(vectors.own_bias, bias)
     elif trains:
         rescaling = Recomputation(lambda weight: layer.rescaled(weight, source), (weight,))
         for_x = stand_in(x, rescaling) if is_kept and x is not weight and is_large_float(x) else None

@@ -1,10 +1,14 @@
-"""A max pool that saves only its indices, as int32, for the backward pass. torch also saves the input, unread."""
+"""A max pool that saves only its indices, in 16 or 32 bits. torch saves them in 64, and the input too, unread.
+
+On a CPU it runs channels-last, which is several times as fast.
+"""
 
 import torch
 from torch import Tensor, nn
 
 from fxquant.accel.conditions import is_plain_float, may_skip
 from fxquant.accel.graphs import graph_pass, module_node
+from fxquant.accel.layouts import has_channels_innermost, in_layout
 from fxquant.accel.registry import fast_path
 from fxquant.fake_quantize.rounding import Context
 from fxquant.graph.region import Region
@@ -23,10 +27,12 @@ def applies(pool: nn.MaxPool2d, x: Tensor) -> bool:
 class _MaxPool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context[_State], x: Tensor, options: _Options) -> Tensor:
+        converts = x.is_cpu and x.dim() == 4 and x.is_contiguous() and not has_channels_innermost(x)
+        x = in_layout(x, torch.channels_last) if converts else x
         y, indices = torch.ops.aten.max_pool2d_with_indices(x, *options)
-        ctx.save_for_backward(indices.int())
+        ctx.save_for_backward(indices.short() if x.shape[-2] * x.shape[-1] <= 1 << 15 else indices.int())
         ctx.state = options, x.shape, x.stride()
-        return y
+        return in_layout(y, torch.contiguous_format) if converts else y
 
     @staticmethod
     def backward(ctx: Context[_State], grad: Tensor) -> tuple[Tensor, None]:

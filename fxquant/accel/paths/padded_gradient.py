@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxquant.accel.layouts import is_channels_last
 from fxquant.accel.products import Geometry, Gradients, Method, choose_method, convolution_gradients, convolve
 from fxquant.accel.registry import fast_path
 from fxquant.utils.lowering import lowers
@@ -14,7 +15,8 @@ from fxquant.utils.lowering import lowers
 
 @fast_path("padded_gradient")
 def applies(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
-    return geometry.groups > 1 and any(geometry.padding) and min(x.shape[2:]) < max(weight.shape[2:])
+    small = geometry.groups > 1 and any(geometry.padding) and min(x.shape[2:]) < max(weight.shape[2:])
+    return small and is_channels_last(x)
 
 
 @lowers(choose_method, when=applies)

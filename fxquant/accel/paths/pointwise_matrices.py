@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fxquant.accel.layouts import is_channels_last
 from fxquant.accel.products import POINTWISE, Geometry, Gradients, Method, choose_method, matrix_gradients
 from fxquant.accel.registry import fast_path
 from fxquant.utils.lowering import lowers
@@ -14,7 +15,7 @@ _MAX_POSITIONS = 2048
 @fast_path("pointwise_matrices")
 def applies(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
     small = geometry == POINTWISE and x.numel() <= _MAX_POSITIONS * x.shape[1] and weight.shape[2:] == (1, 1)
-    return small and x.dtype == torch.float32
+    return small and x.dtype == torch.float32 and is_channels_last(x)
 
 
 @lowers(choose_method, when=applies)

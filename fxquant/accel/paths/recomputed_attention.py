@@ -21,7 +21,7 @@ from fxquant.accel.recomputation import SavingContext, stand_in
 from fxquant.accel.registry import fast_path
 from fxquant.accel.steps import grid_of, round_with_autograd
 from fxquant.fake_quantize import FakeQuantize
-from fxquant.fake_quantize.rounding import gradient_terms, learned_gradient, rounded
+from fxquant.fake_quantize.rounding import gradient_terms, rounded
 from fxquant.nn.attention import AttentionOptions, attend, attention_weights, causal_mask
 from fxquant.utils.lowering import lowers
 
@@ -61,8 +61,8 @@ def _gradients(
     weights = attention_weights(scores * factor, visible, mask)
     grad, terms = gradient_terms(weights, *grid_of(*grid), grad)
     of_scores = grad.sub_((grad * weights).sum(-1, keepdim=True)).mul_(weights)
-    of_scale = learned_gradient(terms.sum(-1).sum(), grid[0].sign(), grid[2][3])
-    return rounded(weights, *grid_of(*grid)).to(dtype), of_scores.to(dtype), of_scale  # type: ignore[return-value]
+    of_scale = terms.sum(-1).sum() * grid[0].sign() * grid[2][3]
+    return rounded(weights, *grid_of(*grid)).to(dtype), of_scores.to(dtype), of_scale
 
 
 def _wide_product(a: Tensor, b: Tensor) -> Tensor:
@@ -153,7 +153,8 @@ def _backward(
 ) -> tuple[Tensor | None, ...]:
     queries, keys, values, grads = (_batched(each, state.dtype) for each in (query, key, value, grad))
     scale, dropout = state.options.scale_for(query), state.options.dropout_p
-    of_queries, of_masks, sums = [], [], []
+    of_queries, of_masks = [], []
+    sums: list[Tensor] = []
     for rows, (shape, factor, visible, own) in _parts(state, query, key.shape[-2], mask):
         scores, of_weights = _wide_product(queries[:, rows], keys.mT), _wide_product(grads[:, rows], values.mT)
         kept = F.dropout(torch.ones_like(scores, dtype=state.dtype), dropout) if dropout else None
