@@ -26,7 +26,7 @@ matrix:
 # For a machine with a GPU, and the python3 that it has. It needs no network.
 gpu:
 	OMP_NUM_THREADS=1 python3 -m pytest -q -n auto --dist worksteal tests/gpu
-	PYTHONPATH=.:$$PYTHONPATH python3 benchmarks/qat_step.py --device cuda --tools torch.ao --rounds 15
+	PYTHONPATH=.:$$PYTHONPATH python3 benchmarks/qat_step.py --device cuda --tools torch.ao --autocast off bfloat16
 
 lint: $(VENV)/.test
 	$(PYTHON) -m ruff check .
@@ -34,10 +34,11 @@ lint: $(VENV)/.test
 	$(PYTHON) -m mypy
 
 bench: $(VENV)/.bench
-	$(PYTHON) benchmarks/qat_step.py --rounds 15
+	$(PYTHON) benchmarks/qat_step.py --rounds 15 --calibration
 	$(PYTHON) benchmarks/qat_step.py --channels-last
-	$(PYTHON) benchmarks/qat_step.py --kernels eager --tools
-	$(PYTHON) benchmarks/qat_step.py --models resnet50 efficientnet_b0 deit_tiny_patch16_224 --tools modelopt
+	$(PYTHON) benchmarks/qat_step.py --kernels eager --tools modelopt
+	$(PYTHON) benchmarks/qat_step.py --models convolutional transformers --tools modelopt --autocast off bfloat16
+	$(PYTHON) -m benchmarks.launches --models resnet18 mobilenet_v2 efficientnet_b0 deit_tiny_patch16_224
 	$(PYTHON) benchmarks/fast_paths.py
 	$(PYTHON) benchmarks/warm_up.py
 	$(PYTHON) benchmarks/prepare_time.py

@@ -27,6 +27,7 @@ class Geometry(NamedTuple):
 
 
 POINTWISE = Geometry()
+_SMALL_SHARE = 8  # A weight that is this many times smaller than its input is not worth rounding again.
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
@@ -133,5 +134,6 @@ def with_backward(
     """Return the product ``y`` of ``x`` and ``operands`` as part of the autograd graph. ``recomputation`` gives x."""
     if not torch.is_grad_enabled():
         return y
-    options = y, geometry, stand_in(x, recomputation), stand_in(operands.weight)
+    matters = operands.weight.numel() * _SMALL_SHARE > x.numel()
+    options = y, geometry, stand_in(x, recomputation), stand_in(operands.weight) if matters else None
     return _Product.apply(x, operands.weight, operands.bias, options)

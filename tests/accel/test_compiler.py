@@ -21,8 +21,9 @@ from tests.helpers import Residual, calibrated, images, lively, snr, train
 def both_modes():
     def run(function):
         results = []
-        for mode in ("eager", "compiled"):
+        for mode in ("auto", "compiled"):  # In a job this short, "auto" runs the same kernels uncompiled.
             fxquant.set_kernel_mode(mode)
+            Kernel._work = 0.0
             results.append(function())
         assert Kernel.compiler_works
         return results
