@@ -1,6 +1,6 @@
-"""Runs the steps of a chain as programs of ``steps.py``, as far as they allow it, and the others one by one.
+"""Runs the steps of a chain as routines of ``steps.py``, as far as they allow it, and the others one by one.
 
-Only a program's input and its other operand are saved for the backward pass, which recomputes all that lies between.
+Only a routine's input and its other operand are saved for the backward pass, which recomputes all that lies between.
 """
 
 import functools
@@ -18,7 +18,7 @@ from fxquant.accel.codes import code_shift, has_codes
 from fxquant.accel.compiler import will_compile
 from fxquant.accel.conditions import is_plain_float, may_skip, only_rounds
 from fxquant.accel.recomputation import SavingContext, recomputable, stand_in
-from fxquant.accel.steps import STEPS, Program, with_arguments
+from fxquant.accel.steps import STEPS, Routine, with_arguments
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.observer import RangeObserver
 from fxquant.scheme import along
@@ -66,7 +66,7 @@ class Fusion:
 
     def __init__(self, x: Tensor) -> None:
         self.x, self.usable = x, is_plain_float(x)
-        self.program: list[str] = []
+        self.routine: list[str] = []
         self.arguments: list[Any] = []
         self.learned: list[Tensor | None] = []  # What gets a gradient besides ``x``, in the order of the steps.
         self.blocks: Blocks | None = None
@@ -85,7 +85,7 @@ class Fusion:
         return fusion.run()
 
     def take(self, role: str, module: Any, other: object = None) -> bool:
-        """Add a step to the program, or return False if it has to run by itself."""
+        """Add a step to the routine, or return False if it has to run by itself."""
         if not self.usable or (module is not None and not may_skip(module)):
             return False
         if role == "identity":
@@ -119,32 +119,32 @@ class Fusion:
         return factor is None or inverse is None or self.take_factor(inverse)
 
     def run(self) -> Tensor:
-        x, program, arguments, blocks = self.x, tuple(self.program), self.arguments, self.blocks
-        if blocks is None or not program:
+        x, routine, arguments, blocks = self.x, tuple(self.routine), self.arguments, self.blocks
+        if blocks is None or not routine:
             return x
-        if set(program) == {"range"}:
+        if set(routine) == {"range"}:
             with torch.no_grad():
-                steps.forward(blocks.of(x), program, *arguments)
+                steps.forward(blocks.of(x), routine, *arguments)
             return x
         if not (
             torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, *self.learned))
         ):
             with torch.no_grad():
-                return _run(blocks, program, x, *arguments)[0]
-        worth_it, adds = recomputation.is_large_float(x), "add" in program
-        kept, saved = _without_ranges(program, arguments)
+                return _run(blocks, routine, x, *arguments)[0]
+        worth_it, adds = recomputation.is_large_float(x), "add" in routine
+        kept, saved = _without_ranges(routine, arguments)
         if adds:
             saved = [(stand_in(each) or each) if each is self.other else each for each in saved]
         # A BN's or a gate's input would be recomputed several times, and most are saved by another operation anyway.
         for_x = stand_in(x, nested=False) if self.sums is None else None
         # Recomputed from its operands, the last of a row of residual sums would need all those before it.
         # On a CPU, an activation that takes an exponential is slower than reading codes too.
-        costly = x.is_cpu and x.dtype == torch.float32 and not _COSTLY.isdisjoint(program)
+        costly = x.is_cpu and x.dtype == torch.float32 and not _COSTLY.isdisjoint(routine)
         encodes = (adds or costly) and worth_it and self.quantizer is not None and has_codes(self.quantizer)
         parameters = [None if each is self.other else each for each in self.learned]
         state = _State(blocks, kept, self.axis, self.eps, parameters)
         with torch.no_grad():
-            y, *codes = _run(blocks, (*program, "encode") if encodes else program, x, *arguments)
+            y, *codes = _run(blocks, (*routine, "encode") if encodes else routine, x, *arguments)
         y = _Fused.apply((y, state, for_x or x, *saved), x, *self.learned)
         if encodes:
             return recomputable(y, functools.partial(_decoded, blocks, x.dtype), *codes, *saved[-3:])
@@ -153,7 +153,7 @@ class Fusion:
         return recomputable(y, functools.partial(_result, blocks, kept), for_x or x, *saved)
 
     def _add(self, name: str, *arguments: Tensor | None) -> bool:
-        self.program.append(name)
+        self.routine.append(name)
         self.arguments += arguments
         return True
 
@@ -187,14 +187,14 @@ class Fusion:
         return self._add("range", observer.min_val, observer.max_val, observer.count, factor)
 
     def _take_norm(self, norm: Any) -> bool:
-        """Update the statistics at once, since the BN may be called again before the program runs."""
+        """Update the statistics at once, since the BN may be called again before the routine runs."""
         x = self.x
         if not is_fusible_norm(norm) or x.dim() < 2 or not x.numel() > x.shape[1] == norm.num_features > 1:
             return False
         norm._check_input_dim(x)
-        if self.program:  # Only a range observer comes before a BN.
+        if self.routine:  # Only a range observer comes before a BN.
             self.run()
-            self.program, self.arguments = [], []
+            self.routine, self.arguments = [], []
         if not self._fits(1, "channels") or self.blocks is None:
             return False
         with torch.no_grad():
@@ -222,29 +222,29 @@ class _State(NamedTuple):
     """What the backward pass needs besides the saved tensors."""
 
     blocks: Blocks
-    program: Program  # Without its ranges.
+    routine: Routine  # Without its ranges.
     axis: int | None
     eps: float
     parameters: list[Tensor | None]  # What is learned, with None for the other operand.
 
 
-def _without_ranges(program: Program, arguments: list[Any]) -> tuple[Program, list[Any]]:
-    if "range" not in program:
-        return program, list(arguments)
-    kept = [(name, own) for name, own in with_arguments(program, arguments) if name != "range"]
+def _without_ranges(routine: Routine, arguments: list[Any]) -> tuple[Routine, list[Any]]:
+    if "range" not in routine:
+        return routine, list(arguments)
+    kept = [(name, own) for name, own in with_arguments(routine, arguments) if name != "range"]
     return tuple([name for name, _ in kept]), [each for _, own in kept for each in own]
 
 
 @functools.cache
-def _position(program: Program, *names: str) -> int | None:
+def _position(routine: Routine, *names: str) -> int | None:
     """Return the index of the first argument of the step that has one of ``names``."""
-    positions = with_arguments(program, range(len(program) * 4))
+    positions = with_arguments(routine, range(len(routine) * 4))
     return next((own[0] for name, own in positions if name in names), None)
 
 
-def _in_blocks(blocks: Blocks, program: Program, arguments: Any) -> list[Tensor]:
+def _in_blocks(blocks: Blocks, routine: Routine, arguments: Any) -> list[Tensor]:
     """Return the arguments with the other operand, if there is one, as blocks."""
-    arguments, index = list(arguments), _position(program, "add", "multiply")
+    arguments, index = list(arguments), _position(routine, "add", "multiply")
     if index is not None:
         other = arguments[index]
         is_gate = other.shape != blocks.original_shape
@@ -252,13 +252,13 @@ def _in_blocks(blocks: Blocks, program: Program, arguments: Any) -> list[Tensor]
     return arguments
 
 
-def _run(blocks: Blocks, program: Program, x: Tensor, *arguments: Tensor) -> list[Tensor]:
-    results = steps.forward(blocks.of(x), program, *_in_blocks(blocks, program, arguments))
+def _run(blocks: Blocks, routine: Routine, x: Tensor, *arguments: Tensor) -> list[Tensor]:
+    results = steps.forward(blocks.of(x), routine, *_in_blocks(blocks, routine, arguments))
     return [blocks.restored(each) for each in results]
 
 
-def _result(blocks: Blocks, program: Program, x: Tensor, *arguments: Tensor) -> Tensor:
-    return _run(blocks, program, x, *arguments)[0]
+def _result(blocks: Blocks, routine: Routine, x: Tensor, *arguments: Tensor) -> Tensor:
+    return _run(blocks, routine, x, *arguments)[0]
 
 
 def _decoded(blocks: Blocks, dtype: torch.dtype, codes: Tensor, *grid: Tensor) -> Tensor:
@@ -266,7 +266,7 @@ def _decoded(blocks: Blocks, dtype: torch.dtype, codes: Tensor, *grid: Tensor) -
 
 
 class _Fused(torch.autograd.Function):
-    """Gives a backward pass to a program's result. ``call`` is that result, the state, and what is to be saved."""
+    """Gives a backward pass to a routine's result. ``call`` is that result, the state, and what is to be saved."""
 
     @staticmethod
     def forward(ctx: SavingContext[_State], call: tuple[Any, ...], x: Tensor, *learned: Tensor | None) -> Tensor:
@@ -277,15 +277,15 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: SavingContext[_State], grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, *arguments), state = recomputation.restore(ctx), ctx.state
-        blocks, program, learned = state.blocks, state.program, list(state.parameters)
-        index, place = _position(program, "add", "multiply"), 2 * ("norm" in program)
+        blocks, routine, learned = state.blocks, state.routine, list(state.parameters)
+        index, place = _position(routine, "add", "multiply"), 2 * ("norm" in routine)
         if torch.is_grad_enabled():  # This pass is itself being differentiated.
             if index is not None:
                 learned[place] = arguments[index]
             separate = functools.partial(_separate_steps, state, arguments)
             return None, *recomputation.gradients_of(separate, (x, *learned), ctx.needs_input_grad[1:], grad)
-        in_blocks = _in_blocks(blocks, program, arguments)
-        of_x, *others = steps.backward(blocks.of(x), blocks.of_other(grad), program, *in_blocks)
+        in_blocks = _in_blocks(blocks, routine, arguments)
+        of_x, *others = steps.backward(blocks.of(x), blocks.of_other(grad), routine, *in_blocks)
         if place:
             others[:1] = others[0][0], others[0][1]
         if index is not None:
@@ -300,9 +300,9 @@ class _Fused(torch.autograd.Function):
 
 
 def _separate_steps(state: _State, arguments: list[Tensor], x: Tensor, *learned: Any) -> Tensor:
-    """Return a program's result by operations that autograd can differentiate twice."""
+    """Return a routine's result by operations that autograd can differentiate twice."""
     z, pending = x.float(), iter(learned)
-    for name, own in with_arguments(state.program, arguments):
+    for name, own in with_arguments(state.routine, arguments):
         if name == "norm":
             z = F.batch_norm(z, None, None, next(pending).float(), next(pending).float(), True, eps=state.eps)
         elif name == "round":

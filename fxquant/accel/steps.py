@@ -1,6 +1,6 @@
-"""The steps that can be fused, and the kernels that run a program of them, forwards and backwards.
+"""The steps that can be fused, and the kernels that run a routine of them, forwards and backwards.
 
-A program is a tuple of the names in ``STEPS``. A kernel takes its tensor as [blocks, rows, channels], and then the
+A routine is a tuple of the names in ``STEPS``. A kernel takes its tensor as [blocks, rows, channels], and then the
 arguments of all steps in their order. It computes in float32 and rounds to the tensor's type once, at the end.
 Every sum is taken within each block first. That keeps a CPU's loop in its cache, and gives all cores of a GPU work.
 """
@@ -17,7 +17,7 @@ from fxquant.fake_quantize.rounding import fake_quantize, gradient_terms, rounde
 from fxquant.observer.range_only import follow
 from fxquant.scheme import SMALLEST_SCALE, Grid
 
-Program = tuple[str, ...]
+Routine = tuple[str, ...]
 aten = torch.ops.aten
 
 
@@ -76,24 +76,24 @@ STEPS: dict[str, Step] = {
     "sigmoid": Step(torch.sigmoid, lambda grad, z: aten.sigmoid_backward(grad, z.sigmoid())),
     "gelu": Step(F.gelu, aten.gelu_backward),
     "gelu_tanh": Step(_with_option(F.gelu, approximate="tanh"), _with_option(aten.gelu_backward, approximate="tanh")),
-    # A program rounds at most once. ``backward`` does this gradient too.
+    # A routine rounds at most once. ``backward`` does this gradient too.
     "round": Step(lambda z, *grid: rounded(z, *grid_of(*grid)), _passes, 3),
     # After "round", with its arguments: also return the codes as uint8.
     "encode": Step(lambda z, *_: z, _passes),
 }
 
 
-def with_arguments[T](program: Program, arguments: Sequence[T]) -> list[tuple[str, Sequence[T]]]:
+def with_arguments[T](routine: Routine, arguments: Sequence[T]) -> list[tuple[str, Sequence[T]]]:
     """Return each step's name with its share of ``arguments``."""
     steps, start = [], 0
-    for name in program:
+    for name in routine:
         steps.append((name, arguments[start : (start := start + STEPS[name].arguments)]))
     return steps
 
 
-def _widened(x: Tensor, program: Program) -> Tensor:
+def _widened(x: Tensor, routine: Routine) -> Tensor:
     """Return ``x`` in float32. For a CPU, a term per block makes the compiler put the block's sums into its loop."""
-    if not (torch.compiler.is_compiling() and x.is_cpu and "multiply" not in program):
+    if not (torch.compiler.is_compiling() and x.is_cpu and "multiply" not in routine):
         return x.float()
     return x + (torch.arange(len(x)) < 0).float()[:, None, None]
 
@@ -118,9 +118,9 @@ def statistics(
 
 
 @Kernel
-def forward(x: Tensor, program: Program, *arguments: Tensor) -> tuple[Tensor, ...]:
+def forward(x: Tensor, routine: Routine, *arguments: Tensor) -> tuple[Tensor, ...]:
     """Update the ranges. Return the result, unless it is ``x`` itself, and then any codes."""
-    z, steps = _widened(x, program) if "range" in program else x.float(), with_arguments(program, arguments)
+    z, steps = _widened(x, routine) if "range" in routine else x.float(), with_arguments(routine, arguments)
     ranges, codes = [], []
     for index, (name, own) in enumerate(steps):
         if name == "range":
@@ -130,7 +130,7 @@ def forward(x: Tensor, program: Program, *arguments: Tensor) -> tuple[Tensor, ..
             scale, zero_point, *_ = grid_of(*(grid := steps[index - 1][1]))
             codes.append((z / scale).add_(zero_point + grid[2][4] + 0.5).to(torch.uint8))
         z = STEPS[name].forward(z, *own)
-    results = () if len(ranges) == len(program) else (z.to(x.dtype), *codes)
+    results = () if len(ranges) == len(routine) else (z.to(x.dtype), *codes)
     for lows, highs, buffers in ranges:
         follow(lows.amin(), highs.amax(), *buffers)
     return results
@@ -138,17 +138,17 @@ def forward(x: Tensor, program: Program, *arguments: Tensor) -> tuple[Tensor, ..
 
 @Kernel
 def decoded(codes: Tensor, dtype: torch.dtype, *grid: Tensor) -> Tensor:
-    """Return the result of a program from its codes and the arguments of its rounding."""
+    """Return the result of a routine from its codes and the arguments of its rounding."""
     scale, zero_point, *_ = grid_of(*grid)
     return codes.float().sub_(zero_point + grid[2][4]).mul_(scale).to(dtype)
 
 
 @BackwardKernel
-def backward(x: Tensor, grad: Tensor, program: Program, *arguments: Tensor) -> tuple[Tensor, ...]:
+def backward(x: Tensor, grad: Tensor, routine: Routine, *arguments: Tensor) -> tuple[Tensor, ...]:
     """Return the gradients of ``x``, of BN's gamma and beta as rows, of the other operand and of the scale, if any."""
-    steps = with_arguments(program, arguments)
-    by_channel = "norm" in program or any(name == "multiply" and own[0].shape[1] < x.shape[1] for name, own in steps)
-    inputs = [x.float() if by_channel else _widened(x, program)]
+    steps = with_arguments(routine, arguments)
+    by_channel = "norm" in routine or any(name == "multiply" and own[0].shape[1] < x.shape[1] for name, own in steps)
+    inputs = [x.float() if by_channel else _widened(x, routine)]
     for name, own in steps[:-1]:
         inputs.append(STEPS[name].forward(inputs[-1], *own))
     grad, of_norm, of_other, of_scale = grad.float(), [], [], []

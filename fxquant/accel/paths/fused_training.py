@@ -1,4 +1,4 @@
-"""Runs a layer's own BN and activation in one program with the steps after it, so that only its product is saved."""
+"""Runs a layer's own BN and activation in one routine with the steps after it, so that only its product is saved."""
 
 import torch
 from torch import Tensor
