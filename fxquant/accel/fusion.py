@@ -39,7 +39,7 @@ def rounding_arguments(quantizer: FakeQuantize, x: Tensor) -> tuple[Tensor | Non
     The kernel makes the grid from the quantizer's own tensors, since on a GPU each small operation is a launch.
     """
     (learned, gradient_scale), scheme = quantizer.learning(x), quantizer.scheme
-    if quantizer.has_free_scale:
+    if quantizer.has_free_scale and (learned is None or learned is quantizer.scale):
         # Autograd notices a write to a learned scale. It must not watch buffers, which DDP writes in every call.
         scale = quantizer.scale.detach()
         scale, zero_point = scale.clone() if learned is None else scale, quantizer.zero_point.data

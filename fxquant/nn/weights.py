@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.fake_quantize.rounding import fake_quantize
 from fxquant.scheme import Grid, QuantizeScheme, along, usable_scale
+from fxquant.utils.lowering import lowerable
 
 BIAS_LIMIT = 1 << 30  # Half of int32's range; the other half is left for the sum of products.
 _NARROW_BIAS = QuantizeScheme(pot_scale=True)
@@ -42,6 +43,7 @@ class QuantizedWeights(nn.Module):
         operands = self.operands(weight, bias, source)
         return operands.weight, operands.bias
 
+    @lowerable
     def operands(self, weight: Tensor, bias: Tensor | None, source: FakeQuantize | None) -> Operands:
         """Return the rounded weight and bias. ``source`` is the quantizer of the operation's input."""
         return self.quantize_operands(weight, bias, source)

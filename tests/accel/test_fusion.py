@@ -16,7 +16,6 @@ from fxquant.accel import chains
 from fxquant.accel.blocks import blocks_of
 from fxquant.accel.registry import left_out
 from fxquant.fake_quantize import LearnableFakeQuantize
-from fxquant.nn.weights import QuantizedWeights
 from fxquant.observer import MinMaxObserver, RangeObserver
 from tests.accel.comparing import Block, backward_nodes, reference_path, saved_bytes
 from tests.helpers import activation_quantizers, calibrated, cbr, images, lively, snr
@@ -113,9 +112,7 @@ def test_the_result_of_quantize_trains_fused(build, backend, bn):
     y, gradients, trained = step(quantized, x)
     with reference_path():
         expected, expected_gradients, reference = step(quantized, x)
-    # The weights of functional calls, as in torch's attention module, are rounded by themselves.
-    functional = sum(type(each) is QuantizedWeights for each in quantized.modules()) * (1 + 2 * (backend != "tensorrt"))
-    assert backward_nodes(y).count("_RoundBackward") <= functional < backward_nodes(expected).count("_RoundBackward")
+    assert "_RoundBackward" not in backward_nodes(y) and "_RoundBackward" in backward_nodes(expected)
     assert snr(expected, y) > 45 and gradients.keys() == expected_gradients.keys()
     assert snr(list(expected_gradients.values()), list(gradients.values())) > 35
     torch.testing.assert_close(trained.state_dict(), reference.state_dict(), rtol=1e-2, atol=1e-2)

@@ -7,6 +7,7 @@ With w the rounded weight, and both roundings passing their gradients straight t
     bias = (own bias - mean) * factor + beta * equalizing - input offset * sum(weight)
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -32,9 +33,10 @@ from fxquant.fake_quantize.tracking import TrackingFakeQuantize, channel_extreme
 from fxquant.nn import QuantizedLayer
 from fxquant.nn.batch_norm import scale_and_shift
 from fxquant.nn.folding import Constant
-from fxquant.nn.weights import BIAS_LIMIT, Operands, fit_bias
+from fxquant.nn.weights import BIAS_LIMIT, Operands, QuantizedWeights, fit_bias
 from fxquant.scheme import Grid, QuantizeScheme, usable_scale
 from fxquant.utils.lowering import lowers
+from fxquant.utils.modules import user_class
 
 
 class _Folded(NamedTuple):
@@ -50,15 +52,23 @@ class _Folded(NamedTuple):
     input_offset: Any = None
 
 
+@functools.cache
+def _only_tracks(cls: type) -> bool:
+    """Return whether a quantizer's class is the tracking one, or changes no more than the range that it spans."""
+    return all(getattr(cls, name) is getattr(TrackingFakeQuantize, name) for name in ("forward", "quantize", "grid"))
+
+
 @fast_path("fused_operands")
-def applies(layer: QuantizedLayer, weight: Tensor) -> bool:
+def applies(layer: QuantizedWeights, weight: Tensor) -> bool:
     own = layer.weight_fake_quant
-    if not isinstance(own, TrackingFakeQuantize) or type(own).quantize is not TrackingFakeQuantize.quantize:
+    if not _only_tracks(user_class(own)):
         return False
     if own.observing or not (own.quantizing and own.observations and may_skip(own) and may_skip(layer)):
         return False
     has_rows = is_plain_float(weight) and own.axis == 0 and 1 < len(weight) < weight.numel() and is_dense(weight)
-    return has_rows and layer.folding_only_rescales and rounds_half_to_even(own.scheme) and layer.bias_bit != 8
+    scheme = own.scheme
+    is_free = scheme.quant_min == -scheme.quant_max and not (scheme.pot_scale or scheme.block_size)
+    return has_rows and is_free and layer.output_axis == 0 and rounds_half_to_even(scheme) and layer.bias_bit != 8
 
 
 def _affine(vectors: _Folded) -> tuple[Any, Any]:
@@ -155,7 +165,7 @@ class _Operands(torch.autograd.Function):
         return None, of_x, *others, *[None] * 5
 
 
-def _make(layer: QuantizedLayer, weight: Tensor, source: FakeQuantize | None, vectors: _Folded) -> Operands:
+def _make(layer: QuantizedWeights, weight: Tensor, source: FakeQuantize | None, vectors: _Folded) -> Operands:
     own: Any = layer.weight_fake_quant
     x, scheme, trains = layer.rescaled(weight, source), own.scheme, torch.is_grad_enabled()
     has_bias = vectors.own_bias is not None or vectors.eps is not None
@@ -189,6 +199,21 @@ def _make(layer: QuantizedLayer, weight: Tensor, source: FakeQuantize | None, ve
     return Operands(y, bias, scheme.grid(scale, own.zero_point, 0), bias_grid)
 
 
+def _unfolded(bias: Tensor | None, source: FakeQuantize | None) -> _Folded:
+    return _Folded(bias, input_offset=None if source is None or source.offset is None else source.offset.data)
+
+
+def _has_plain_bias(weights: QuantizedWeights, weight: Tensor, bias: Tensor | None, source: object) -> bool:
+    return applies(weights, weight) and (bias is None or (is_plain_float(bias) and bias.shape == weight.shape[:1]))
+
+
+@lowers(QuantizedWeights.operands, when=_has_plain_bias)
+def _of_a_function(
+    weights: QuantizedWeights, weight: Tensor, bias: Tensor | None, source: FakeQuantize | None
+) -> Operands:
+    return _make(weights, weight, source, _unfolded(bias, source))
+
+
 @lowers(QuantizedLayer.rounded_as_if_folded, when=lambda layer, weight, *_: applies(layer, weight))
 def _rounded(layer: QuantizedLayer, weight: Tensor, source: FakeQuantize | None, scale: Constant) -> Tensor:
     return _make(layer, weight, source, _Folded()).weight
@@ -210,7 +235,7 @@ def _folded(
     *_: None,
     fold: bool = False,
 ) -> Operands:
-    vectors = _Folded(bias, input_offset=None if source is None or source.offset is None else source.offset.data)
+    vectors = _unfolded(bias, source)
     if fold and layer.output_factor is not None:
         vectors = vectors._replace(equalizing=layer.output_factor.data)
     norm: Any = layer.bn
