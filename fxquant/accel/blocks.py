@@ -20,10 +20,13 @@ class Blocks(NamedTuple):
     strides: _Sizes
     dense_strides: _Sizes
     original_shape: _Sizes
+    original_strides: _Sizes
     original_dense_strides: _Sizes
 
     def of(self, x: Tensor) -> Tensor:
         """Return the blocks of the tensor itself. Detaching hides its shape, on which the compiler would specialize."""
+        if x.stride() != self.original_strides:  # A hook for saved tensors may return another layout.
+            return self.of_other(x)
         return x.as_strided(self.shape, self.strides).detach()
 
     def of_other(self, other: Tensor) -> Tensor:
@@ -57,14 +60,16 @@ def blocks_of(shape: _Sizes, strides: _Sizes, axis: int | None, sums: str | None
     count, width = math.prod(shape), runs[0][0]
     if axis is None and len(runs) == 1:
         columns = _divisor(count, LONG_SUM, 0)
-        return Blocks((count // columns, 1, columns), (columns, columns, 1), (columns, columns, 1), shape, dense)
+        return Blocks(
+            (count // columns, 1, columns), (columns, columns, 1), (columns, columns, 1), shape, strides, dense
+        )
     channels = width if axis is None else shape[axis]
     if axis is not None and (inner := dense[axis]) > 1 and channels > 1:  # A block is a sample, as in NCHW.
         blocks = count // (channels * inner)
         if len(runs) == 2 or (sums == "samples" and blocks != shape[0]):
             return None
         by_sample = channels * inner, 1, inner
-        return Blocks((blocks, inner, channels), by_sample, by_sample, shape, dense)
+        return Blocks((blocks, inner, channels), by_sample, by_sample, shape, strides, dense)
     total, spacing = count // channels, runs[1][1] if len(runs) == 2 else channels
     if len(runs) == 2 and not spacing > width == channels:
         return None
@@ -77,7 +82,7 @@ def blocks_of(shape: _Sizes, strides: _Sizes, axis: int | None, sums: str | None
     else:
         rows = _divisor(total, max(_ROWS, total // _MOST_BLOCKS), 1)
     steps = [(rows * each, each, 1) for each in (spacing, channels)]
-    return Blocks((total // rows, rows, channels), steps[0], steps[1], shape, dense)
+    return Blocks((total // rows, rows, channels), steps[0], steps[1], shape, strides, dense)
 
 
 def _runs(shape: _Sizes, strides: _Sizes, dense: _Sizes) -> list[list[int]]:

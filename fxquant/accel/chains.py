@@ -21,7 +21,8 @@ from fxquant.utils.lowering import lowerable
 # Each step is a role and its module, if it has one. The roles are "norm", "range", "round", "identity", ``PRODUCT``,
 # the names of the additions, and the names of the activations in torch.nn.functional, with "gelu_tanh".
 Tail = tuple[tuple[str, nn.Module | None], ...]
-ADDITIONS = {"add": operator.add, "iadd": operator.iadd}
+# A sum has the layout of its first operand, which in "radd" is the other one.
+ADDITIONS: dict[str, Callable[..., Tensor]] = {"add": operator.add, "iadd": operator.iadd, "radd": lambda y, x: x + y}
 PRODUCT = "mul"
 ACTIVATIONS: dict[type, str] = {
     cls: cls.__name__.lower() for cls in (nn.ReLU, nn.ReLU6, nn.SiLU, nn.Hardswish, nn.GELU, nn.Sigmoid, nn.Hardsigmoid)

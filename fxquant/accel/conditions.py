@@ -5,6 +5,7 @@ from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.nn import QuantizedLayer
@@ -29,7 +30,7 @@ def is_on_known_device(x: Tensor) -> bool:
 
 def is_plain_float(x: object) -> TypeGuard[Tensor]:
     """Return whether ``x`` is an ordinary tensor with elements, which float32 holds exactly."""
-    if type(x) not in PLAIN_TYPES:
+    if type(x) not in PLAIN_TYPES or forward_ad._current_level >= 0:  # The kernels would drop a tangent.
         return False
     assert isinstance(x, Tensor)
     plain = x.layout is torch.strided and not x.is_nested and is_on_known_device(x)

@@ -96,6 +96,8 @@ class Fusion:
             return self._take_norm(module)
         if role == "round":
             return type(module).forward is FakeQuantize.forward and self.take_rounding(module)
+        if role == "radd" and not (isinstance(other, Tensor) and other.stride() == self.x.stride()):
+            return False
         if role in ADDITIONS or role == PRODUCT:
             return self._take_operand("multiply" if role == PRODUCT else "add", other)
         return self._fits() and self._add("gelu_tanh" if getattr(module, "approximate", "") == "tanh" else role)

@@ -17,7 +17,7 @@ from fxquant.graph.region import Region
 from fxquant.kinds import Kind
 from fxquant.nn import QuantizedLayer
 from fxquant.observer import RangeObserver
-from fxquant.utils.lowering import lowers
+from fxquant.utils.lowering import expect_hidden_writes, lowers
 from fxquant.utils.modules import has_hooks
 
 GraphPass = Callable[[Region], None]
@@ -68,6 +68,11 @@ def _lower(planned: Region) -> fx.Graph:
     for node in list(region.graph.nodes):
         if not node._erased and (steps := _steps_from(region, node)):
             _replace_steps(steps)
+    for node in region.graph.find_nodes(op="call_module"):
+        if has_hooks(region.fetch(node)):
+            for position in (region.graph.inserting_before, region.graph.inserting_after):
+                with position(node):
+                    region.graph.call_function(expect_hidden_writes)
     return region.graph
 
 
@@ -81,11 +86,14 @@ def _starts_chain(region: Region, node: fx.Node) -> bool:
 def _steps_after(region: Region, node: fx.Node, taken: set[fx.Node]) -> dict[fx.Node, str]:
     """Return the nodes of the chain that starts at ``node``, each with its role."""
     steps: dict[fx.Node, str] = {}
+    converted = CONVERTS_LAYOUT in getattr(node.args[0], "meta", ())
     while len(readers := [x for x in node.users if READS_SHAPES not in x.meta]) == 1 and steps.get(node) != "round":
         (reader,) = readers
         role = None if reader in taken else _role(region, reader, node)
         if role in (None, "norm", PRODUCT) or (role in ADDITIONS and ADDITIONS.keys() & steps.values()):
             break
+        if role == "add" and reader.args[0] is not node and not converted:  # Else its layout is restored later.
+            role = "radd"
         steps[node := reader] = str(role)
     return steps
 

@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fxquant.accel.conditions import is_plain_float
 from fxquant.fake_quantize.rounding import Context
+from fxquant.utils.lowering import expect_hidden_writes, lowers
 
 MIN_ELEMENTS = 1 << 17  # Recomputing fewer elements than this costs more in calls than the memory is worth.
 _RECOMPUTATIONS = WeakIdKeyDictionary()
@@ -38,7 +39,13 @@ def is_large_float(x: Tensor) -> bool:
     """Return whether autograd is recording, and a tensor like ``x`` would be worth recomputing."""
     if not torch.is_grad_enabled() or torch.compiler.is_compiling():
         return False
-    return is_plain_float(x) and x.numel() >= MIN_ELEMENTS
+    return is_plain_float(x) and x.numel() >= MIN_ELEMENTS and not _is_checkpointed()
+
+
+def _is_checkpointed() -> bool:
+    """A checkpoint saves nothing anyway, and its second run must save as many tensors as its first."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
 
 
 def recomputable(result: Tensor, function: Callable[..., Tensor], *inputs: _Item) -> Tensor:
@@ -46,6 +53,11 @@ def recomputable(result: Tensor, function: Callable[..., Tensor], *inputs: _Item
     if is_large_float(result):
         _RECOMPUTATIONS[result] = result._version, Recomputation(function, inputs)
     return result
+
+
+@lowers(expect_hidden_writes, when=None)
+def _forget() -> None:
+    _RECOMPUTATIONS.clear()
 
 
 def recomputation_of(x: Tensor | None) -> Recomputation | None:

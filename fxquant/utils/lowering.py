@@ -82,3 +82,8 @@ def lowers[Fast: Callable[..., object]](
 def reference_of[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """Return a lowerable function as it was written, for a fast form that builds on it."""
     return vars(function)["__wrapped__"]
+
+
+@lowerable
+def expect_hidden_writes() -> None:
+    """Tell the fast paths that user code may write to tensors in a way that their versions do not show."""

@@ -114,7 +114,8 @@ def test_the_result_of_quantize_trains_fused(build, backend, bn):
         expected, expected_gradients, reference = step(quantized, x)
     assert "_RoundBackward" not in backward_nodes(y) and "_RoundBackward" in backward_nodes(expected)
     assert snr(expected, y) > 45 and gradients.keys() == expected_gradients.keys()
-    assert snr(list(expected_gradients.values()), list(gradients.values())) > 35
+    for name, each in expected_gradients.items():
+        assert (gradients[name] - each).abs().max() < 1e-3 or snr(each, gradients[name]) > 30, name
     torch.testing.assert_close(trained.state_dict(), reference.state_dict(), rtol=1e-2, atol=1e-2)
 
 

@@ -31,7 +31,7 @@ from fxquant.fake_quantize import FakeQuantize
 from fxquant.fake_quantize.rounding import rounded, rounds_half_to_even, with_gradient_of
 from fxquant.fake_quantize.tracking import TrackingFakeQuantize, channel_extremes
 from fxquant.nn import QuantizedLayer
-from fxquant.nn.batch_norm import scale_and_shift
+from fxquant.nn.batch_norm import FrozenBatchNorm, scale_and_shift
 from fxquant.nn.folding import Constant
 from fxquant.nn.weights import BIAS_LIMIT, Operands, QuantizedWeights, fit_bias
 from fxquant.scheme import Grid, QuantizeScheme, usable_scale
@@ -240,6 +240,10 @@ def _folded(
         vectors = vectors._replace(equalizing=layer.output_factor.data)
     norm: Any = layer.bn
     if fold and norm is not None:
-        statistics = norm.running_mean.data, norm.running_var.data, constants(weight.device, norm.eps)
-        vectors = _Folded(bias, norm.weight, norm.bias, *statistics, *vectors[6:])
+        mean, variance = norm.running_mean.data, norm.running_var.data
+        if torch.is_grad_enabled() and not isinstance(norm, FrozenBatchNorm):  # It may train before the backward pass.
+            mean, variance = torch.stack([mean, variance])
+        vectors = _Folded(
+            bias, norm.weight, norm.bias, mean, variance, constants(weight.device, norm.eps), *vectors[6:]
+        )
     return _make(layer, weight, source, vectors)

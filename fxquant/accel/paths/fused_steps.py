@@ -5,6 +5,7 @@ from torch import Tensor
 from fxquant.accel.chains import PRODUCT, Tail, run_tail
 from fxquant.accel.conditions import is_plain_float, may_skip, only_rounds
 from fxquant.accel.fusion import Fusion
+from fxquant.accel.layouts import is_dense
 from fxquant.accel.registry import fast_path
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.observer import RangeObserver
@@ -18,7 +19,12 @@ def applies(x: object) -> bool:
 
 @lowers(run_tail, when=lambda y, steps, other=None: bool(steps) and applies(y))
 def _run_tail(y: Tensor, steps: Tail, other: object = None) -> Tensor:
-    if steps[0][0] == PRODUCT and is_plain_float(other) and other.numel() > y.numel() and y.shape[2:] == (1, 1):
+    if (
+        steps[0][0] == PRODUCT
+        and is_plain_float(other)
+        and y.shape[2:] == (1, 1) != other.shape[2:]
+        and is_dense(other)
+    ):
         y, other = other, y  # The gate came first.
     return Fusion(y).finish(steps, other)
 

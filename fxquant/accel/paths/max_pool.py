@@ -44,7 +44,8 @@ class _MaxPool(torch.autograd.Function):
 def max_pool(pool: nn.MaxPool2d, x: Tensor) -> Tensor:
     if not applies(pool, x):
         return pool(x)
-    sizes = ([n, n] if isinstance(n, int) else n for n in (pool.kernel_size, pool.stride, pool.padding, pool.dilation))
+    given = pool.kernel_size, pool.stride or pool.kernel_size, pool.padding, pool.dilation
+    sizes = ([n, n] if isinstance(n, int) else n for n in given)
     return _MaxPool.apply(x, (*sizes, pool.ceil_mode))
 
 

@@ -184,6 +184,13 @@ def _scaled_product(a: Tensor, b: Tensor, scale: float) -> Tensor:
     return a.new_empty(len(a), a.shape[1], b.shape[2]).baddbmm_(a, b, beta=0, alpha=scale)
 
 
+def _kept(mask: Tensor | None) -> Tensor | None:
+    """Return the mask to save. torch saves a converted copy of a boolean one, so its owner may go on writing to it."""
+    if mask is None or (mask.is_floating_point() and not mask.is_inference()):
+        return mask
+    return mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())].clone()
+
+
 @lowers(attend, when=applies)
 def _attend(quantizer: FakeQuantize, options: AttentionOptions, *inputs: Any) -> Tensor:
     query, key, *_ = inputs
@@ -195,5 +202,5 @@ def _attend(quantizer: FakeQuantize, options: AttentionOptions, *inputs: Any) ->
         y = _output(state, grid, learned, *inputs)
     if not torch.is_grad_enabled():
         return y
-    saved = [stand_in(each) or each for each in inputs]
+    saved = [stand_in(each) or each for each in inputs[:3]] + [_kept(inputs[3])]
     return _Attention.apply((y, state._replace(random=random), *saved, *grid), learned, *inputs)

@@ -30,6 +30,7 @@ from fxquant.graph.tracing.tracer import Args, Kwargs, SoundTracer
 from fxquant.graph.untraced.products import in_untraced_code, paused
 from fxquant.nn.layer import QuantizedLayer
 from fxquant.utils.logger import logger
+from fxquant.utils.lowering import expect_hidden_writes
 from fxquant.utils.modules import CALL_HOOKS, has_hooks, is_inserted, join, own_modules, uncompiled, user_class
 
 _CHANGING = threading.RLock()
@@ -66,7 +67,10 @@ def call_with_hooks(module: nn.Module, label: str, number: int | None, /, *args:
     """Call a module with its hooks, and tell it which of its calls in the region's graph this is."""
     assert _thread.entered is not None
     with _entering(_thread.entered._replace(module=module, scope=Scope(label, "forward", number))):
-        return nn.Module.__call__(module, *args, **kwargs)  # A __call__ of the user's is part of the caller's graph.
+        expect_hidden_writes()
+        result = nn.Module.__call__(module, *args, **kwargs)  # A __call__ of the user's is part of the caller's graph.
+        expect_hidden_writes()
+        return result
 
 
 def call_unhooked(layer: nn.Module, /, *args: object, **kwargs: object) -> object:

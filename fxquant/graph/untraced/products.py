@@ -25,7 +25,9 @@ from fxquant.graph.ops import CASTS, ITEM_ASSIGNMENTS, function_op
 from fxquant.graph.untraced.places import DEPTH, Caller, Place, digest, function_digest, step_of
 from fxquant.graph.user_code import GRAPH_CODE, is_user_file
 from fxquant.kinds import PRODUCTS
+from fxquant.utils.lowering import expect_hidden_writes
 
+_UNTRACKED = (vars(torch._C.TensorBase)["data"].__get__, Tensor.numpy)
 _BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
@@ -111,6 +113,8 @@ class _ProductMode(TorchFunctionMode):
                 return func(*args, **kwargs)
             finally:
                 _thread.mode = self
+        if func in _UNTRACKED:
+            expect_hidden_writes()
         op = function_op(func, args, kwargs)
         if op is not None and op.kind in PRODUCTS:
             if self.inner_calls is not None:
