@@ -53,7 +53,8 @@ def blocks_of(shape: _Sizes, strides: _Sizes, axis: int | None, sums: str | None
 
     ``sums`` is "channels" if sums are taken by channel, and "samples" if they are taken by channel and sample.
     """
-    dense = torch.empty_like(torch.empty_strided(shape, strides, device="meta")).stride()
+    blank = torch.empty_strided(shape, strides, device="meta")
+    dense = (blank / blank.new_ones(1)).stride()  # As the reference gives them, for axes of size 1 too.
     runs = _runs(shape, strides, dense)
     if not 1 <= len(runs) <= 2 or runs[0][1] != 1 or (sums == "samples" and dense[0] * shape[0] != math.prod(shape)):
         return None

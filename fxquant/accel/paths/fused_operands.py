@@ -61,7 +61,8 @@ def _only_tracks(cls: type) -> bool:
 @fast_path("fused_operands")
 def applies(layer: QuantizedWeights, weight: Tensor) -> bool:
     own = layer.weight_fake_quant
-    if not _only_tracks(user_class(own)):
+    cls: type = user_class(own)
+    if not _only_tracks(cls):
         return False
     if own.observing or not (own.quantizing and own.observations and may_skip(own) and may_skip(layer)):
         return False
