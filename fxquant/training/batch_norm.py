@@ -77,8 +77,11 @@ def reestimate_bn(
 ) -> None:
     """Measure the BN statistics afresh, with the final quantized weights (Nagel et al., 2022).
 
-    Weights that flip between two codes leave the running averages wrong at the end of training. Under
-    torch.distributed all ranks must call this. Each counts by the examples that it has, which may be none.
+    Weights that flip between two codes leave the running averages wrong at the end of training. The old
+    statistics are dropped, so give it the training data in batches of the training size, and only if BN has trained
+    on batch statistics. A few small batches of other data ruin a pretrained model.
+
+    Under torch.distributed all ranks must call this. Each counts by the examples that it has, which may be none.
     """
     model = unwrap(model)
     earlier = {norm: (type(norm), norm.running_mean.clone(), norm.running_var.clone()) for norm in batch_norms(model)}

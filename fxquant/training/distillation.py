@@ -19,6 +19,9 @@ class Distillation:
 
     "logits" is T^2 KL(teacher || student) over the class ``axis``, at the ``temperature`` T. "mse", for anything
     else, is the squared error over the teacher's power. Several outputs are averaged. The teacher is copied.
+
+    It runs in eval mode. To keep a pretrained model close to it, call ``freeze_bn`` before the first step, or the loss
+    mostly measures how the batch's statistics differ from the running ones. Without BN's feedback the rate must be low.
     """
 
     def __init__(self, teacher: nn.Module, kind: str = "logits", *, temperature: float = 1.0, axis: int = 1) -> None:

@@ -1,4 +1,6 @@
 import copy
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -125,3 +127,12 @@ def test_the_logger_prints_when_nothing_is_set_up(capsys, monkeypatch):
     monkeypatch.setattr("logging.root.handlers", [])
     logger.info("step %d", 3)
     assert capsys.readouterr().err == "step 3\n"
+
+
+def test_the_manuals_distillation_keeps_a_model_whose_statistics_differ_from_the_datas():
+    model, x = lively(Residual()), images(32)
+    page = (Path(__file__).parents[2] / "docs/qat-accuracy.md").read_text("utf-8")
+    (sample,) = (each for each in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "Distillation" in each)
+    names = {"model": model, "batches": [(each, None) for each in x.split(4)], "torch": torch, "fxquant": fxquant}
+    exec(sample, names)
+    assert snr(model(x), names["quantized"].eval()(x)) > snr(model(x), calibrated(model, batch=x)(x)) - 1
