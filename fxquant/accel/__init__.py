@@ -17,6 +17,7 @@ for _name in (
     "fused_steps",
     "integer_product",
     "float_product",
+    "widened_products",
     "pointwise_matrices",
     "patch_matrices",
     "padded_gradient",

@@ -16,6 +16,7 @@ from torch import nn
 import fxquant
 from fxquant.accel import int8, paths
 from fxquant.accel.conditions import has_onednn
+from fxquant.accel.paths.widened_products import is_emulated
 from fxquant.accel.registry import FAST_PATHS, left_out
 from tests.accel.comparing import Block, backward_nodes, reference_path
 from tests.helpers import Residual, calibrated, cbr, images, lively, snr
@@ -26,6 +27,10 @@ pytestmark = pytest.mark.usefixtures("no_size_limits")
 def train(model, x):
     y = model.train()(x := x.clone().requires_grad_())
     return [y, *torch.autograd.grad((y - 1).square().sum(), (x, *model.parameters()), materialize_grads=True)]
+
+
+def train_in_fp16(model, x):
+    return [each.float() for each in train(model.half(), x.half())]
 
 
 @torch.no_grad()
@@ -51,6 +56,10 @@ def small_maps():
 
 def patches():
     return nn.Sequential(nn.Conv2d(3, 8, (4, 2), (4, 2))), images()
+
+
+def one_layer():
+    return nn.Sequential(nn.Conv2d(8, 8, 1)), torch.randn(4, 8, 6, 6).contiguous(memory_format=torch.channels_last)
 
 
 def wide():
@@ -104,6 +113,7 @@ CASES = {
     "recomputed_matmul": Case(written_out, train, "_Matmul"),
     "recomputed_rounding": Case(transformer, train, "aten::round_", config=LEARNED),
     "recomputed_steps": Case(transformer, train, "aten::layer_norm"),
+    "widened_products": Case(one_layer, train_in_fp16, "aten::permute", available=is_emulated(torch.float16)),
 }
 
 
