@@ -110,9 +110,7 @@ def modelopt(model, bit, batches, mse=True, percentile=99.0):
     The weights' have the least squared error, the inputs' are a percentile, and clipped values get no gradient. Or
     else all are the default maxima.
     """
-    vars(torch.jit).setdefault("script", lambda function: function)  # ModelOpt 0.49 needs it, and torch 2.16 has none.
-    import modelopt.torch.quantization as mtq
-
+    mtq = import_modelopt()
     unsigned, entries = after_relu(model, batches[0]), [{"quantizer_name": "*", "enable": False}]
     for name, width in widths(model, bit).items():
         common = {"num_bits": width, "pass_through_bwd": not mse}

@@ -12,9 +12,15 @@ def torch_ao(model, x):
     return quantize_fx.prepare_qat_fx(model, get_default_qat_qconfig_mapping("x86"), (x,))
 
 
-def modelopt(model, x):
+def import_modelopt():
+    vars(torch.jit).setdefault("script", lambda function: function)  # ModelOpt 0.49 needs it, and torch 2.16 has none.
     import modelopt.torch.quantization as mtq
 
+    return mtq
+
+
+def modelopt(model, x):
+    mtq = import_modelopt()
     return mtq.quantize(model, mtq.INT8_DEFAULT_CFG, lambda each: each(x))
 
 
