@@ -1,7 +1,7 @@
 VENV ?= .venv
 BASE_PYTHON ?= python$(shell cat .python-version)
 PYTHON := $(VENV)/bin/python
-# PHOTOS=path and FASHION=path add the accuracy benchmarks to "make bench".
+# PHOTOS=path, FASHION=path and TINY_IMAGENET=path add the accuracy benchmarks to "make bench".
 
 .PHONY: quickstart test test-runtime matrix gpu lint bench
 
@@ -63,6 +63,10 @@ ifdef PHOTOS
 	$(PYTHON) benchmarks/reconstruction.py "$(PHOTOS)" --activation-bits 4
 	$(PYTHON) benchmarks/detector.py "$(PHOTOS)"
 	$(PYTHON) benchmarks/detector.py "$(PHOTOS)" --size 224 --calibration 128
+	$(PYTHON) benchmarks/qat_recipes.py "$(PHOTOS)"
+endif
+ifdef TINY_IMAGENET
+	$(PYTHON) benchmarks/qat_accuracy.py "$(TINY_IMAGENET)"
 endif
 ifdef FASHION
 	$(PYTHON) benchmarks/methods.py "$(FASHION)"

@@ -7,6 +7,7 @@ Each function takes a float model, which it changes, a width and calibration bat
 """
 
 import torch
+from qat_peers import import_modelopt
 from torch import nn
 
 

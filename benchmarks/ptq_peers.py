@@ -20,7 +20,9 @@ def export_float(model, path):
 
 
 def modelopt(model, images):
-    import modelopt.torch.quantization as mtq
+    from qat_peers import import_modelopt
+
+    mtq = import_modelopt()
 
     return mtq.quantize(copy.deepcopy(model), mtq.INT8_DEFAULT_CFG, lambda m: [m(x).shape for x in images.split(16)])
 
