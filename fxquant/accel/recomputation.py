@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fxquant.accel.compiler import will_compile
 from fxquant.accel.conditions import is_plain_float
 from fxquant.fake_quantize.rounding import Context
 from fxquant.utils.lowering import expect_hidden_writes, lowers
@@ -39,7 +40,9 @@ def is_large_float(x: Tensor) -> bool:
     """Return whether autograd is recording, and a tensor like ``x`` would be worth recomputing."""
     if not torch.is_grad_enabled() or torch.compiler.is_compiling():
         return False
-    return is_plain_float(x) and x.numel() >= MIN_ELEMENTS and not _is_checkpointed()
+    if not is_plain_float(x) or (x.is_cpu and not will_compile()):  # Uncompiled, it adds a tenth to a step's time.
+        return False
+    return x.numel() >= MIN_ELEMENTS and not _is_checkpointed()
 
 
 def _is_checkpointed() -> bool:

@@ -16,4 +16,4 @@ def no_size_limits(monkeypatch):
     """Small tensors take the paths that pay only on large ones."""
     for module, name in THRESHOLDS.items():
         monkeypatch.setattr(module, name, 0)
-    monkeypatch.setattr(onednn_linear, "HAS_AVX512", True)
+    monkeypatch.setattr(onednn_linear, "BEATS_MKL", True)

@@ -1,6 +1,6 @@
 """Float matrix products by oneDNN, where torch would use MKL.
 
-On AMD processors with AVX-512 that halves their time. With AVX2 alone it gains nothing.
+On AMD processors with AVX-512 that halves their time. With AVX2 alone it gains nothing, and on Intel's it loses.
 """
 
 import torch
@@ -12,12 +12,13 @@ from fxquant.fake_quantize.rounding import Context
 from fxquant.utils.lowering import lowers
 from fxquant.utils.matmul import linear
 
-HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_IS_INTEL = "Intel" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+BEATS_MKL = torch.backends.cpu.get_cpu_capability() == "AVX512" and not _IS_INTEL
 
 
 @fast_path("onednn_linear")
 def applies(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
-    if not (HAS_AVX512 and has_onednn()):
+    if not (BEATS_MKL and has_onednn()):
         return False
     if not (input.is_cpu and input.dtype == weight.dtype == torch.float32) or torch.is_autocast_enabled("cpu"):
         return False
