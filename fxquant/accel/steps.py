@@ -176,7 +176,7 @@ def _through_norm(x: Tensor, grad: Tensor, vectors: Tensor, others: list[Tensor]
     a, _, mean, inverse_std = vectors
     # As one tensor, the sums over all blocks take one launch.
     sums = torch.stack([(x - mean).mul_(grad).sum(1) * inverse_std, grad.sum(1), *others], 1).sum(0)
-    share = a * (-1 / (x.shape[0] * x.shape[1]))
+    share = -a / (x.shape[0] * x.shape[1])
     slope = share * sums[0] * inverse_std
     slope, offset = _hoisted(slope, share * sums[1] - slope * mean)
     return (grad * a).addcmul_(x, slope).add_(offset), sums
