@@ -199,7 +199,13 @@ def simulated_cuda():
 
         return run
 
+    def backward_here(*args, run=torch.autograd._engine_run_backward, **kwargs):
+        """Autograd has no thread for this device if an earlier test ran first. Leaving inference mode asks for one."""
+        with torch.autograd.set_multithreading_enabled(False):
+            return run(*args, **kwargs)
+
     replacements = {
+        "torch.autograd._engine_run_backward": backward_here,
         "torch.cuda._lazy_init": lambda: None,
         "torch.cuda.get_rng_state": lambda device: torch.get_rng_state(),
         "torch.cuda.set_rng_state": lambda state, device: torch.set_rng_state(state),
@@ -226,7 +232,6 @@ def simulated_cuda():
         torch._C._set_cudnn_enabled(False)
         stack.callback(setattr, _current, "stream", _current.stream)
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.callback(torch._C._set_only_lift_cpu_tensors, torch._C._only_lift_cpu_tensors())
         torch._C._set_only_lift_cpu_tensors(True)  # Else torch.tensor would allocate by itself.
         stack.enter_context(_with_a_context())
