@@ -12,7 +12,7 @@ from fxquant.fake_quantize.rounding import Context
 from fxquant.utils.lowering import lowers
 from fxquant.utils.matmul import linear
 
-_IS_INTEL = "Intel" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+_IS_INTEL = "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
 BEATS_MKL = torch.backends.cpu.get_cpu_capability() == "AVX512" and not _IS_INTEL
 
 
