@@ -24,6 +24,7 @@ Tail = tuple[tuple[str, nn.Module | None], ...]
 # A sum has the layout of its first operand, which in "radd" is the other one.
 ADDITIONS: dict[str, Callable[..., Tensor]] = {"add": operator.add, "iadd": operator.iadd, "radd": lambda y, x: x + y}
 PRODUCT = "mul"
+NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 ACTIVATIONS: dict[type, str] = {
     cls: cls.__name__.lower() for cls in (nn.ReLU, nn.ReLU6, nn.SiLU, nn.Hardswish, nn.GELU, nn.Sigmoid, nn.Hardsigmoid)
 }

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from fxquant.accel import recomputation, steps
 from fxquant.accel.blocks import Blocks, blocks_of
-from fxquant.accel.chains import ADDITIONS, PRODUCT, Tail, is_identity, run_step
+from fxquant.accel.chains import ADDITIONS, NORMS, PRODUCT, Tail, is_identity, run_step
 from fxquant.accel.codes import code_shift, has_codes
 from fxquant.accel.compiler import will_compile
 from fxquant.accel.conditions import is_plain_float, may_skip, only_rounds
@@ -53,7 +53,7 @@ def rounding_arguments(quantizer: FakeQuantize, x: Tensor) -> tuple[Tensor | Non
 
 def is_fusible_norm(norm: Any) -> bool:
     """Return whether a module is one of torch's batch norms, with all its parts, and uses the batch's statistics."""
-    if type(norm) not in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d) or not (norm.training and may_skip(norm)):
+    if type(norm) not in NORMS or not norm.training:
         return False
     if not will_compile():  # torch's own kernels are then faster.
         return False
@@ -208,7 +208,7 @@ class Fusion:
 
     def _take_operand(self, name: str, other: object) -> bool:
         x = self.x
-        if not (isinstance(other, Tensor) and is_plain_float(other)):
+        if not is_plain_float(other):
             return False
         is_gate = name == "multiply" and x.dim() == 4 and other.shape == (*x.shape[:2], 1, 1) != x.shape
         if not (is_gate or other.shape == x.shape) or (other.dtype, other.device) != (x.dtype, x.device):
@@ -267,15 +267,7 @@ def _decoded(blocks: Blocks, dtype: torch.dtype, codes: Tensor, *grid: Tensor) -
     return blocks.restored(steps.decoded(blocks.of_other(codes), dtype, *grid))
 
 
-class _Fused(torch.autograd.Function):
-    """Gives a backward pass to a routine's result. ``call`` is that result, the state, and what is to be saved."""
-
-    @staticmethod
-    def forward(ctx: SavingContext[_State], call: tuple[Any, ...], x: Tensor, *learned: Tensor | None) -> Tensor:
-        y, ctx.state, *saved = call
-        recomputation.save(ctx, *saved)
-        return y.detach()
-
+class _Fused(recomputation.Precomputed):
     @staticmethod
     def backward(ctx: SavingContext[_State], grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, *arguments), state = recomputation.restore(ctx), ctx.state

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import fx, nn
 
-from fxquant.accel.chains import ACTIVATIONS, ADDITIONS, PRODUCT, finish_chain, run_tail, start_chain
+from fxquant.accel.chains import ACTIVATIONS, ADDITIONS, NORMS, PRODUCT, finish_chain, run_tail, start_chain
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.graph.ops import iadd, name_of
 from fxquant.graph.program import copy_graph, faster_graph
@@ -23,7 +23,6 @@ from fxquant.utils.modules import has_hooks
 GraphPass = Callable[[Region], None]
 CONVERTS_LAYOUT = "converts_layout"  # The key in the meta of a node that makes a layer's input channels-last.
 READS_SHAPES = "reads_shapes"  # The key in the meta of a node that may be given a ``Started`` in place of a tensor.
-_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 # In the float model these steps save their input, so nothing writes into it before the backward pass.
 _KEEP_INPUT = {"norm", "round", "silu", "hardswish", "gelu", "gelu_tanh", PRODUCT}
 _PASSES: list[GraphPass] = []
@@ -144,7 +143,7 @@ def _role(region: Region, node: fx.Node, before: fx.Node) -> str | None:
         return None if not rounded else "iadd" if node.target is iadd else "add"
     if len(node.args) != 1:
         return None
-    if type(module) in _NORMS:
+    if type(module) in NORMS:
         return "norm"
     if isinstance(module, FakeQuantize | RangeObserver):
         return "round" if isinstance(module, FakeQuantize) else "range"

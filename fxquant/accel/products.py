@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.accel.conditions import autocast_type, is_plain_float, may_skip
-from fxquant.accel.recomputation import Recomputation, SavingContext, restore, save, stand_in
+from fxquant.accel.recomputation import Precomputed, Recomputation, SavingContext, restore, stand_in
 from fxquant.nn import QuantizedLayer
 from fxquant.nn.weights import Operands
 from fxquant.utils.lowering import lowerable
@@ -86,37 +86,24 @@ class Method(NamedTuple):
 BY_TORCH = Method(convolve, convolution_gradients)
 
 
-def has_methods(x: Tensor) -> bool:
-    """Return whether ``choose_method`` is asked about this input. Its other methods avoid weak spots of oneDNN."""
-    return x.is_cpu and x.dim() == 4
-
-
 @lowerable
 def choose_method(x: Tensor, weight: Tensor, geometry: Geometry) -> Method:
     return BY_TORCH
 
 
-class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: SavingContext[Geometry],
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        options: tuple[Tensor, Geometry, Recomputation | None, Recomputation | None],
-    ) -> Tensor:
-        y, ctx.state, for_x, for_weight = options
-        save(ctx, for_x or x, for_weight or weight)
-        return y.detach()
+def method_for(x: Tensor, weight: Tensor, geometry: Geometry) -> Method:
+    """Return the method for any convolution. Those besides torch's avoid weak spots of oneDNN in two dimensions."""
+    return choose_method(x, weight, geometry) if x.is_cpu and x.dim() == 4 else BY_TORCH
 
+
+class _Product(Precomputed):
     @staticmethod
     def backward(ctx: SavingContext[Geometry], grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), geometry, wanted = restore(ctx), ctx.state, list(ctx.needs_input_grad[:3])
+        (x, weight), geometry, wanted = restore(ctx), ctx.state, list(ctx.needs_input_grad[1:])
         x, weight = x.to(grad.dtype), weight.to(grad.dtype)
         if weight.dim() == 2:
-            return *matrix_gradients(grad, x, weight, wanted), None
-        method = choose_method(x, weight, geometry) if has_methods(x) else BY_TORCH
-        return *method.backward(grad, x, weight, geometry, wanted), None
+            return None, *matrix_gradients(grad, x, weight, wanted)
+        return None, *method_for(x, weight, geometry).backward(grad, x, weight, geometry, wanted)
 
 
 def matrix_gradients(grad: Tensor, x: Tensor, weight: Tensor, wanted: list[bool]) -> Gradients:
@@ -135,5 +122,5 @@ def with_backward(
     if not torch.is_grad_enabled():
         return y
     matters = operands.weight.numel() * _SMALL_SHARE > x.numel()
-    options = y, geometry, stand_in(x, recomputation), stand_in(operands.weight) if matters else None
-    return _Product.apply(x, operands.weight, operands.bias, options)
+    for_x, for_weight = stand_in(x, recomputation), stand_in(operands.weight) if matters else None
+    return _Product.apply((y, geometry, for_x or x, for_weight or operands.weight), x, operands.weight, operands.bias)

@@ -7,7 +7,7 @@ a ``stand_in``, and saves the inputs of the recomputation in its place, at no co
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -112,6 +112,19 @@ def save[State](ctx: SavingContext[State], *items: _Item) -> None:
     tensors: list[Tensor | None] = []
     ctx.saved_items = _move_tensors(items, tensors)
     ctx.save_for_backward(*tensors)
+
+
+class Precomputed(torch.autograd.Function):
+    """Gives a backward pass, which a subclass defines, to a result that was computed outside autograd.
+
+    ``call`` is that result, the state, and the items to ``save``. The other arguments are what gets a gradient.
+    """
+
+    @staticmethod
+    def forward(ctx: SavingContext[Any], call: tuple[Any, ...], *inputs: Tensor | None) -> Tensor:
+        y, ctx.state, *saved = call
+        save(ctx, *saved)
+        return y.detach()
 
 
 def _move_tensors(items: Sequence[_Item], tensors: list[Tensor | None]) -> tuple[Recomputation | None, ...]:

@@ -6,7 +6,7 @@ It is also the way by which a layer reaches the methods of other paths, and oneD
 import torch
 from torch import Tensor
 
-from fxquant.accel.products import BY_TORCH, choose_method, geometry_of, has_methods, product_type, with_backward
+from fxquant.accel.products import BY_TORCH, geometry_of, method_for, product_type, with_backward
 from fxquant.accel.recomputation import recomputation_of
 from fxquant.accel.registry import fast_path
 from fxquant.nn import QuantizedLayer
@@ -26,7 +26,7 @@ def applies(layer: QuantizedLayer, x: Tensor, operands: Operands, *others: objec
         return True
     if weight.dim() == 2:
         return x.is_cpu and x.dtype == weight.dtype == torch.float32 and weight.numel() >= MIN_MATRIX
-    return has_methods(x) and choose_method(x, weight, geometry_of(layer)) is not BY_TORCH
+    return method_for(x, weight, geometry_of(layer)) is not BY_TORCH
 
 
 @lowers(QuantizedLayer.product, when=applies)
@@ -40,6 +40,5 @@ def _product(layer: QuantizedLayer, x: Tensor, operands: Operands, *others: obje
         if weight.dim() == 2:
             y = linear(narrow, weight, bias)
         else:
-            method = choose_method(narrow, weight, geometry) if has_methods(x) else BY_TORCH
-            y = method.forward(narrow, weight, bias, geometry)
+            y = method_for(narrow, weight, geometry).forward(narrow, weight, bias, geometry)
     return with_backward(y, x, operands, geometry)

@@ -221,10 +221,10 @@ def _rounded(layer: QuantizedLayer, weight: Tensor, source: FakeQuantize | None,
 
 
 def _has_no_constants(
-    layer: Any, weight: Tensor, bias: object, source: object, *others: object, **options: object
+    layer: QuantizedLayer, weight: Tensor, bias: object, source: object, *others: object, **options: object
 ) -> bool:
     plain = all(each is None for each in others) and options.keys() <= {"fold"}
-    return plain and isinstance(layer, QuantizedLayer) and applies(layer, weight)
+    return plain and applies(layer, weight)
 
 
 @lowers(QuantizedLayer.operands, when=_has_no_constants)

@@ -123,13 +123,7 @@ def _replaying(state: _State, x: Tensor) -> Iterator[None]:
         yield
 
 
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: SavingContext[_State], call: tuple[Any, ...], *inputs: Tensor | None) -> Tensor:
-        y, ctx.state, *saved = call
-        recomputation.save(ctx, *saved)
-        return y.detach()
-
+class _Attention(recomputation.Precomputed):
     @staticmethod
     def backward(ctx: SavingContext[_State], grad: Tensor) -> tuple[Tensor | None, ...]:
         (query, key, value, mask, *grid), state, needed = recomputation.restore(ctx), ctx.state, ctx.needs_input_grad
