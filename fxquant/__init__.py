@@ -18,6 +18,7 @@ _NAMES = {
     "advanced_ptq": "ptq_reconstruction",
     "analysis": "layer_errors sensitivity",
     "api.int8": "Int8Module convert_to_int8",
+    "api.pickles": "to_float unpickle_model",
     "api.report": "report",
     "api.runners": "create_runner",
     "api.mixed_precision": "choose_bits",

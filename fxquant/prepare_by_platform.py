@@ -13,7 +13,7 @@ from fxquant.custom_quantizer.factory import FakeQuantizeDict, ObserverDict
 from fxquant.custom_quantizer.migration.format1 import accept_format1_states
 from fxquant.custom_quantizer.migration.narrow_convs import accept_narrow_convolutions
 from fxquant.custom_quantizer.pipeline import Placement, quantize_capture
-from fxquant.custom_quantizer.preparation import Preparation, is_prepared
+from fxquant.custom_quantizer.preparation import PlainRoot, Preparation, is_prepared
 from fxquant.custom_quantizer.replanning.region import Replanner
 from fxquant.custom_quantizer.replanning.whole_model import Preparer, follow_peft_unloading
 from fxquant.custom_quantizer.rules import LayerSettings, Rules, function_name
@@ -25,7 +25,7 @@ from fxquant.nn.batch_norm import freeze
 from fxquant.nn.switches import Switch
 from fxquant.training.batch_norm import batch_norms, convert_merge_bn
 from fxquant.utils.batches import run_batch
-from fxquant.utils.modules import copy_model, evaluating, has_hooks, hooks_set_aside, unwrap
+from fxquant.utils.modules import copy_model, evaluating, extend, has_hooks, hooks_set_aside, unwrap, user_class
 
 __all__ = [
     "BackendType",
@@ -59,7 +59,7 @@ def prepare_by_platform(
     quantizers of untraced code exist before calibration. They fix no branch and set no range.
     """
     backend, config = get_backend(deploy_backend), Config.parse(prepare_custom_config_dict, function_name)
-    model = _working_copy(model, example_inputs)
+    model = working_copy(model, example_inputs)
     _prepare_in_place(model, backend, config, custom_tracer, freeze_bn)
     if example_inputs is not None:
         Switch().apply(model)
@@ -76,12 +76,11 @@ def prepare_for_checkpoint(
     custom_tracer: fx.Tracer | None,
     freeze_bn: bool,
     unhooked: Collection[str],
-) -> nn.Module:
-    """Prepare a copy of ``model`` as if the ``unhooked`` modules had no hooks. The hooks still run."""
-    parsed, model = Config.parse(config, function_name), _working_copy(model, None)
+) -> None:
+    """Prepare ``model`` in place, as if the ``unhooked`` modules had no hooks. The hooks still run."""
+    parsed = Config.parse(config, function_name)
     with hooks_set_aside(each for name, each in model.named_modules() if has_hooks(each) and name in unhooked):
         _prepare_in_place(model, backend, parsed, custom_tracer, freeze_bn)
-    return model
 
 
 @torch.inference_mode(False)
@@ -96,6 +95,8 @@ def _prepare_in_place(
         freeze(norm)
     plan = quantize_capture(found, rules, placement := Placement())
     install_regions(found.regions, found.exposed, functools.partial(Replanner.of, found, rules, placement))
+    if user_class(model) is type(model):
+        extend(model, PlainRoot)
     custom_code = ("extra_passes",) * bool(config.passes) + ("custom_tracer",) * (custom_tracer is not None)
     Preparation(rules, plan, freeze_bn, custom_code).attach_to(model)
     if config.batch_norm == "merged":
@@ -114,7 +115,9 @@ def get_qconfig_by_platform(
     return Rules(nn.Module(), get_backend(deploy_backend), config).settings("")
 
 
-def _working_copy(model: nn.Module, example_inputs: object) -> nn.Module:
+@torch.inference_mode(False)
+def working_copy(model: nn.Module, example_inputs: object = None) -> nn.Module:
+    """Return the copy of a float model that is prepared in its place."""
     if not isinstance(model, nn.Module):
         raise ConfigError(f"Expected a torch.nn.Module, not {type(model).__name__}.")
     if any(is_prepared(module) for module in model.modules()):

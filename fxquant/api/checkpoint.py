@@ -26,7 +26,7 @@ import dataclasses
 import itertools
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -45,7 +45,7 @@ from fxquant.custom_quantizer.migration.renamed_quantizers import Role, follow_r
 from fxquant.custom_quantizer.preparation import added_layers, preparation_of
 from fxquant.errors import CheckpointError, ConfigError
 from fxquant.graph.sync.install import live_regions
-from fxquant.prepare_by_platform import prepare_for_checkpoint
+from fxquant.prepare_by_platform import prepare_for_checkpoint, working_copy
 from fxquant.scheme import QuantizeScheme
 from fxquant.utils.checksums import checksum
 from fxquant.utils.files import staged
@@ -61,24 +61,8 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
     With FSDP every rank must call it, since the parameters are gathered.
     """
-    preparation, model, path = preparation_of(model), unwrap(model), Path(path)
-    backend = preparation.rules.backend
-    tensors, aliases = _distinct_tensors(model)
-    metadata = {
-        "format": FORMAT,
-        "backend": backend.name,
-        "config": preparation.rules.config.as_dict() | ({"batch_norm": "merged"} if preparation.merged_bn else {}),
-        "defaults": {role: dataclasses.asdict(getattr(backend, role)) for role in ("weight", "activation")},
-        "freeze_bn": preparation.freeze_bn,
-        "code": preparation.custom_code,
-        "training": [name for name, module in model.named_modules() if module.training],
-        "aliases": aliases,
-        "accuracy": preparation.accuracy and dict(preparation.accuracy),
-        "added": _added_modules(model),
-        "roles": roles_of(model),
-        "attributes": attributes_of(model),
-        "unhooked": _unhooked_modules(model),
-    }
+    metadata, path = metadata_of(model), Path(path)
+    tensors, metadata["aliases"] = _distinct_tensors(unwrap(model))
     try:
         text = json.dumps(metadata)
     except TypeError as error:
@@ -94,6 +78,26 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
                 f"Cannot write '{path}': {error}. Free some space, or choose another folder."
             ) from error
         file.chmod(mode)
+
+
+def metadata_of(model: nn.Module) -> dict[str, object]:
+    """Return all metadata but the aliases."""
+    preparation, model = preparation_of(model), unwrap(model)
+    backend = preparation.rules.backend
+    return {
+        "format": FORMAT,
+        "backend": backend.name,
+        "config": preparation.rules.config.as_dict() | ({"batch_norm": "merged"} if preparation.merged_bn else {}),
+        "defaults": {role: dataclasses.asdict(getattr(backend, role)) for role in ("weight", "activation")},
+        "freeze_bn": preparation.freeze_bn,
+        "code": preparation.custom_code,
+        "training": [name for name, module in model.named_modules() if module.training],
+        "accuracy": preparation.accuracy and dict(preparation.accuracy),
+        "added": _added_modules(model),
+        "roles": roles_of(model),
+        "attributes": attributes_of(model),
+        "unhooked": _unhooked_modules(model),
+    }
 
 
 def _distinct_tensors(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -144,22 +148,38 @@ def load(
     given = {"extra_passes": extra_passes, "custom_tracer": custom_tracer}
     if missing := [name for name in metadata["code"] if not given[name]]:
         raise CheckpointError(f"'{path}' was prepared with {' and '.join(missing)}. Pass the same to load.")
+    return restore(working_copy(float_model), metadata, state, f"'{path}'", extra_passes, custom_tracer)
+
+
+def restore(
+    model: nn.Module,
+    metadata: Mapping[str, Any],
+    state: dict[str, Tensor],
+    source: str,
+    extra_passes: Sequence[Callable[[fx.GraphModule], object]] = (),
+    custom_tracer: fx.Tracer | None = None,
+) -> nn.Module:
+    """Prepare a float model in place as ``metadata`` says, and load ``state``. Errors name the ``source`` of both."""
     weight, activation = (_settings(metadata["defaults"][role]) for role in ("weight", "activation"))
     backend = dataclasses.replace(get_backend(metadata["backend"]), weight=weight, activation=activation)
     config = metadata["config"] | {"extra_passes": extra_passes}
-    wrong_model = f"'{path}' was saved from another model than this {type(float_model).__name__}"
+    wrong_model = f"{source} was saved from another model than this {type(model).__name__}"
+    added = {}
+    for name in metadata.get("added", ()):
+        try:
+            module = model.get_submodule(name)
+        except AttributeError:
+            raise CheckpointError(f"{wrong_model}: the model lacks {name}. Pass the same architecture.") from None
+        added[name] = copy_model(module, share_parameters=True)
     try:
-        model = prepare_for_checkpoint(
-            float_model, backend, config, custom_tracer, metadata["freeze_bn"], metadata.get("unhooked", ())
+        prepare_for_checkpoint(
+            model, backend, config, custom_tracer, metadata["freeze_bn"], metadata.get("unhooked", ())
         )
     except ConfigError as error:
         raise CheckpointError(f"{wrong_model}, or needs something registered first: {error}") from error
 
-    for name in metadata.get("added", ()):
-        try:
-            model.set_submodule(name, copy_model(float_model.get_submodule(name)))
-        except AttributeError:
-            raise CheckpointError(f"{wrong_model}: the model lacks {name}. Pass the same architecture.") from None
+    for name, module in added.items():
+        model.set_submodule(name, module)
     quantize_as_saved(model, state)
     trace_as_saved(model, state)
     if roles := {name: [Role(*each) for each in own] for name, own in metadata.get("roles", {}).items()}:
@@ -185,7 +205,7 @@ def _load_state(model: nn.Module, state: dict[str, Tensor]) -> list[str]:
         for name, own in (*module.named_parameters(prefix[:-1], False), *module.named_buffers(prefix[:-1], False)):
             if name in state and state[name].shape != own.shape:
                 faults.append(f"{name} has shape {list(state[name].shape)} in the file and {list(own.shape)} here")
-            elif name in state:
+            elif name in state and state[name].dtype != own.dtype:
                 own.data = own.data.to(state[name].dtype)
 
     with ExitStack() as hooks:
@@ -215,12 +235,16 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     if metadata is None and _CHECKSUM not in header:
         raise CheckpointError(f"'{path}' was not written by fxquant.save. Load plain weights with load_state_dict.")
     number = metadata.get("format") if isinstance(metadata, dict) else None
-    if isinstance(number, int) and number > FORMAT:
-        raise CheckpointError(f"'{path}' has format {number}, from a later fxquant. Upgrade to open it.")
+    check_format(number, f"'{path}'")
     has_checksum = number != 1 or _CHECKSUM in header
     if has_checksum and header.get(_CHECKSUM) != checksum(state.items(), header.get(_KEY, "")):
         raise CheckpointError(f"'{path}' is damaged or has been edited: its checksum does not match. Copy it again.")
     return metadata, state | {alias: state[name] for alias, name in metadata["aliases"].items()}
+
+
+def check_format(number: object, source: str) -> None:
+    if isinstance(number, int) and number > FORMAT:
+        raise CheckpointError(f"{source} has format {number}, from a later fxquant. Upgrade to open it.")
 
 
 def _settings(fields: dict[str, Any]) -> QuantizerSettings:

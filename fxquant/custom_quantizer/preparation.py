@@ -19,10 +19,8 @@ from fxquant.graph.untraced.mixins import is_added_layer
 from fxquant.kinds import LAYERS, Kind
 from fxquant.nn import QuantizedLayer
 from fxquant.nn.parts import standalone
-from fxquant.utils.modules import unwrap
+from fxquant.utils.modules import PREPARATION, unwrap, user_class
 from fxquant.utils.snapshots import snapshot
-
-_ATTRIBUTE = "_fxquant_preparation"
 
 
 @dataclass(frozen=True)
@@ -37,14 +35,21 @@ class Preparation:
     accuracy: Mapping[str, Any] | None = None  # What ``quantize`` measured, in plain values that JSON can hold.
 
     def attach_to(self, model: nn.Module) -> None:
-        vars(model)[_ATTRIBUTE] = self
+        vars(model)[PREPARATION] = self
 
     def __deepcopy__(self, memo: object) -> "Preparation":
         return self  # It never changes.
 
 
+class PlainRoot(nn.Module):
+    """Mixed into a prepared model that needs no other mixin, such as an untraced Sequential, to pickle as one."""
+
+    def forward(self, *args: object, **kwargs: object) -> object:
+        return user_class(self).forward(self, *args, **kwargs)
+
+
 def is_prepared(model: nn.Module) -> bool:
-    return _ATTRIBUTE in vars(model)
+    return PREPARATION in vars(model)
 
 
 def preparation_of(model: nn.Module) -> Preparation:
@@ -54,7 +59,7 @@ def preparation_of(model: nn.Module) -> Preparation:
         inner = [name for name, module in model.named_modules() if is_prepared(module)]
         remedy = f"Pass its part {inner[0]!r}." if inner else "Pass the whole model that prepare_by_platform returned."
         raise ConfigError(f"This {type(model).__name__} is not a prepared model. {remedy}")
-    found: Preparation = vars(model)[_ATTRIBUTE]
+    found: Preparation = vars(model)[PREPARATION]
     for _, live in live_regions(model):
         found = replace(found, plan=vars(live)["plan_again"].apply_to(found.plan, live.path))
     return found
@@ -65,7 +70,7 @@ def backends_in(model: nn.Module) -> dict[str, Backend]:
     found: list[Rules] = []
     for module in standalone(model).modules():
         if is_prepared(module):
-            found.append(vars(module)[_ATTRIBUTE].rules)
+            found.append(vars(module)[PREPARATION].rules)
         elif isinstance(module, Sites):
             found.append(module.rules)
         elif (live := vars(module).get("_live")) is not None:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 Statistics = tuple[Tensor, Tensor]  # The variance and the mean of each channel.
+FORMER_CLASS = "_class_in_float"  # The attribute in which a norm that has been given another class keeps its own.
 
 
 class FrozenBatchNorm(nn.Module):
@@ -42,6 +43,7 @@ def is_fixed(norm: nn.Module) -> bool:
 def freeze(norm: nn.Module) -> None:
     """Fix the statistics of a batch norm, in place. Its weight and bias go on training."""
     if not isinstance(norm, FrozenBatchNorm):
+        vars(norm).setdefault(FORMER_CLASS, type(norm))
         norm.__class__ = FrozenBatchNorm
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.fake_quantize import FakeQuantize
-from fxquant.nn.batch_norm import Statistics, scale_and_shift
+from fxquant.nn.batch_norm import FORMER_CLASS, Statistics, scale_and_shift
 from fxquant.nn.layer_kinds import layer_kind
 from fxquant.nn.weights import Operands, QuantizedWeights
 from fxquant.scheme import along, usable_scale
@@ -118,6 +118,7 @@ class FoldedWeights(QuantizedWeights):
         self.bias, self.bn, self.merged = nn.Parameter(bias.to(weight.dtype), weight.requires_grad), None, True
         norm._parameters.clear()
         norm._buffers.clear()
+        vars(norm).pop(FORMER_CLASS, None)
         norm.__class__ = nn.Identity
 
 

@@ -2,8 +2,9 @@
 
 import copy
 import functools
+import importlib
 import types
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +16,7 @@ from fxquant.utils.closures import rebound
 
 CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 MODULE_STATE = frozenset(vars(nn.Module()))
+PREPARATION = "_fxquant_preparation"  # The attribute that makes a module a prepared model.
 
 
 def join(*parts: str) -> str:
@@ -91,11 +93,14 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = mode
 
 
-def copy_model[M: nn.Module](model: M, share_parameters: bool = False) -> M:
+def copy_model[M: nn.Module](
+    model: M, share_parameters: bool = False, replacing: Mapping[int, object] | None = None
+) -> M:
     """Return a deep copy, whatever users keep on their modules.
 
     Computed tensors are detached, and attributes that cannot be copied (locks, files) are shared. Hooks and functions
-    in attributes refer to the copy where they referred to the model, and share all else.
+    in attributes refer to the copy where they referred to the model, and share all else. ``replacing`` says, by
+    the ids of objects, what the copy is to have in their places.
     """
     modules = list(model.modules())
     values = [value for module in modules for value in plain_attributes(module).values()]
@@ -103,6 +108,7 @@ def copy_model[M: nn.Module](model: M, share_parameters: bool = False) -> M:
     shared = {id(hook) for hook in hooks} - {id(each) for each in (*modules, *values)}
     memo: dict[int, object] = {id(p): p for p in model.parameters()} if share_parameters else {}
     memo |= {id(hook): hook for hook in hooks if id(hook) in shared}
+    memo |= replacing or {}
     for value in (*values, *(buffer for module in modules for buffer in module._buffers.values())):
         held = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
         memo |= {id(each): each.detach().clone() for each in held if isinstance(each, Tensor) and not each.is_leaf}
@@ -202,13 +208,40 @@ def _extended_class(mixin: Any, base: Any, methods: tuple[str, ...]) -> type:
         self.__init__(*args, **kwargs)  # type: ignore[misc]
 
     def reduce(self: nn.Module, protocol: int) -> tuple[object, ...]:
-        return _blank, (original, extensions), self.__getstate__()
+        return _as_checkpoint(self) or (_blank, (original, extensions), self.__getstate__())
 
     members = {"forward": forward, "__reduce_ex__": reduce, "float_class": original, "_extensions": extensions}
+    for name, copier in (("__copy__", _shallow_copy), ("__deepcopy__", _deep_copy)):  # Else they would pickle.
+        members |= {} if getattr(mixin, name, getattr(base, name, None)) else {name: copier}
     members |= {"__init__": functools.wraps(original.__init__)(construct)} | {name: method(name) for name in methods}
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
     bases = (base,) if issubclass(base, mixin) else (mixin, base)
     return type(base)(base.__name__, bases, members | names)
+
+
+def _as_checkpoint(module: nn.Module) -> tuple[object, ...] | None:
+    """Return how ``api/pickles.py`` pickles a module, if it does. That file lies above, and is loaded by name."""
+    state = vars(module)
+    # A class's own __deepcopy__ may hide itself on the instance, to have the usual copy made.
+    if (PREPARATION not in state and "_link" not in state) or "__deepcopy__" in state:
+        return None
+    return importlib.import_module("fxquant.api.pickles").reduced(module)
+
+
+def _state_of(module: nn.Module) -> object:
+    return vars(module) if parametrize.is_parametrized(module) else module.__getstate__()  # That one would raise.
+
+
+def _shallow_copy(module: nn.Module) -> nn.Module:
+    twin = object.__new__(type(module))
+    twin.__setstate__(_state_of(module))
+    return twin
+
+
+def _deep_copy(module: nn.Module, memo: dict[int, object]) -> nn.Module:
+    twin = memo[id(module)] = object.__new__(type(module))
+    twin.__setstate__(copy.deepcopy(_state_of(module), memo))
+    return twin
 
 
 def _blank(cls: type, extensions: tuple[tuple[type, tuple[str, ...]], ...]) -> object:

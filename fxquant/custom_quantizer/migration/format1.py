@@ -28,7 +28,7 @@ from fxquant.nn import QuantizedLayer
 from fxquant.utils.logger import logger
 from fxquant.utils.modules import copy_model, device_of, join
 
-_MARK, _HOOK = "traced_as_in_format1", "_format1_tracing"
+TRACED_AS_IN_FORMAT_1, _HOOK = "traced_as_in_format1", "_format1_tracing"
 
 
 def restore_norm_modes(model: nn.Module, training: set[str]) -> None:
@@ -101,7 +101,9 @@ class _Hook:
 
     def __call__(self, model: nn.Module, state: dict[str, Tensor], prefix: str, *details: object) -> None:
         keys = [key.removeprefix(prefix) for key in state if key.startswith(prefix)]
-        if _MARK not in model._buffers and (rules := int(state.get(prefix + _MARK, 0)) or self._old_rules(model, keys)):
+        if TRACED_AS_IN_FORMAT_1 not in model._buffers and (
+            rules := int(state.get(prefix + TRACED_AS_IN_FORMAT_1, 0)) or self._old_rules(model, keys)
+        ):
             logger.warning(
                 "This state was saved from a graph that kept the first answer to something that can change: %s. The "
                 "model now runs that graph, and gives the outputs that it gave then. Make an optimizer after loading. "
@@ -109,10 +111,12 @@ class _Hook:
                 "; ".join(f"{repr(x.name) if x.name else 'the model'}, as {x.reason}" for x in self.forwards),
             )
             self._trace(model, rules)
-            model.register_buffer(_MARK, torch.full([1], rules, dtype=torch.uint8, device=device_of(model)))
+            model.register_buffer(
+                TRACED_AS_IN_FORMAT_1, torch.full([1], rules, dtype=torch.uint8, device=device_of(model))
+            )
             rename_norm_keys(model, state, prefix)
-        if _MARK in model._buffers:
-            state.setdefault(prefix + _MARK, model.get_buffer(_MARK))
+        if TRACED_AS_IN_FORMAT_1 in model._buffers:
+            state.setdefault(prefix + TRACED_AS_IN_FORMAT_1, model.get_buffer(TRACED_AS_IN_FORMAT_1))
 
     def _old_rules(self, model: nn.Module, keys: list[str]) -> int:
         """Return the first rules of tracing under which the model lacks fewest of the modules that ``keys`` name."""

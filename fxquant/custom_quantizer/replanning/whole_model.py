@@ -13,6 +13,7 @@ from torch import Tensor, fx, nn
 from fxquant.config import Config
 from fxquant.custom_quantizer.backends import Backend
 from fxquant.custom_quantizer.call_sites import Site
+from fxquant.custom_quantizer.migration.format1 import TRACED_AS_IN_FORMAT_1
 from fxquant.custom_quantizer.migration.renamed_quantizers import follow_roles, roles_of
 from fxquant.custom_quantizer.preparation import Preparation, preparation_of
 from fxquant.custom_quantizer.replanning.region import switch_of
@@ -22,6 +23,7 @@ from fxquant.errors import ConfigError
 from fxquant.graph.sync.channel_factors import drop_broken_factors
 from fxquant.graph.sync.install import regions_of
 from fxquant.graph.sync.mixins import TracedModule
+from fxquant.graph.tracing.foreign_norms import restore_norms
 from fxquant.graph.tracing.graph_modules import GRAPH_STATE
 from fxquant.graph.tracing.tracer import CONSTANT
 from fxquant.nn import QuantizedLayer
@@ -29,6 +31,7 @@ from fxquant.utils.modules import is_inserted, join, retract, user_class
 
 _CAPTURE_STATE = ("_live", "_link", "_sites_path", "_graph_root")
 _GONE = "<gone>"  # The names of the modules that went with the adapters start with it.
+_SERVING = ("fxquant.custom_quantizer.", "fxquant.nn.ranges")
 _LAYER_CHILDREN = ("weight_fake_quant", "sites")
 _LAYER_STATE = ("bn", "fused_activation", "sites", "output_axis", "bias_bit", "owner", "folds_batch_statistics")
 
@@ -87,6 +90,21 @@ def _unprepare(model: nn.Module) -> None:
     hooks = model._load_state_dict_post_hooks
     for key in [key for key, hook in hooks.items() if hook is after_loading]:
         del hooks[key]
+
+
+def make_float(model: nn.Module) -> nn.Module:
+    """Turn a prepared model into a float model in place, and return it."""
+    _unprepare(model)
+    restore_norms(model)
+    if TRACED_AS_IN_FORMAT_1 in model._buffers:
+        delattr(model, TRACED_AS_IN_FORMAT_1)
+    for module in model.modules():
+        # The record of preparing, and the hooks and methods that serve the prepared model.
+        for held in (vars(module), module._load_state_dict_pre_hooks, module._forward_hooks):
+            for key, value in list(held.items()):
+                if type(getattr(value, "hook", value)).__module__.startswith(_SERVING):
+                    del held[key]
+    return model
 
 
 def follow_peft_unloading(model: nn.Module, preparer: Preparer) -> None:

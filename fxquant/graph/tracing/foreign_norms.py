@@ -15,8 +15,8 @@ from torch import Tensor, fx, nn
 
 from fxquant.graph.ops import module_op
 from fxquant.graph.tracing.isolation import isolated
-from fxquant.nn.batch_norm import FrozenBatchNorm
-from fxquant.utils.modules import MODULE_STATE, has_hooks, plain_attributes, user_class
+from fxquant.nn.batch_norm import FORMER_CLASS, FrozenBatchNorm
+from fxquant.utils.modules import CALL_HOOKS, MODULE_STATE, has_hooks, plain_attributes, user_class
 
 _PLAIN = {nn.BatchNorm1d: 3, nn.BatchNorm2d: 4, nn.BatchNorm3d: 5, nn.SyncBatchNorm: 4}
 
@@ -92,6 +92,7 @@ def _convert(module: nn.Module) -> None:
     original: type = user_class(module)
     is_frozen = plain is FrozenBatchNorm
     if not module._modules:
+        vars(module)[FORMER_CLASS] = original
         module.__class__ = _derived(plain, original) if is_frozen else plain
         return
     norm: nn.Module = object.__new__(plain)
@@ -101,7 +102,21 @@ def _convert(module: nn.Module) -> None:
     module.__class__ = _derived(NormThen, original) if is_frozen else NormThen
     nn.Module.__init__(module)
     module._modules.update({"norm": norm, **children})
-    vars(module).update(_steps=tuple(module._modules), training=training)
+    vars(module).update(_steps=tuple(module._modules), training=training, **{FORMER_CLASS: original})
+
+
+def restore_norms(model: nn.Module) -> None:
+    """Give the norms that were converted or frozen their own classes back, in place."""
+    for module in list(model.modules()):
+        state = vars(module)
+        if (original := state.pop(FORMER_CLASS, None)) is None:
+            continue
+        if isinstance(module, NormThen):
+            norm = vars(module._modules.pop("norm"))
+            own = {"_modules", "_steps", "training", FORMER_CLASS, *CALL_HOOKS}
+            state.update({name: norm.pop(name) for name in list(norm) if name not in own})
+            del state["_steps"]
+        object.__setattr__(module, "__class__", original)
 
 
 def _is_batch_norm(module: nn.Module) -> bool:
