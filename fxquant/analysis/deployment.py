@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fxquant.analysis.tasks.decoders import is_list_of_detections
 from fxquant.deploy.export import export_float
 from fxquant.deploy.export.example import ExampleCall, by_parameter, positional_parameters
 from fxquant.deploy.export.flat_model import export_copy
@@ -60,8 +61,11 @@ class Deployment:
         self._state = {name: outputs[update] for name, update in self._updates.items()}
         return list(outputs.values())[: self._returned]
 
-    def __call__(self, batch: object) -> list[Tensor]:
-        """Return the outputs. A file with a fixed batch size gets parts of the batch, the last filled with repeats."""
+    def __call__(self, batch: object, like: object = None) -> list[Tensor]:
+        """Return the outputs. A file with a fixed batch size gets parts of the batch, the last filled with repeats.
+
+        ``like`` is the float model's result, which tells whether there are outputs for each image.
+        """
         feed = self._feed(self._arguments(batch))
         count = len(np.atleast_1d(next(iter(feed.values()))))
         if self.batch_size in (None, count):
@@ -69,6 +73,8 @@ class Deployment:
         rows = np.arange(-(-count // self.batch_size) * self.batch_size).reshape(-1, self.batch_size) % count
         batched = [name for name, x in feed.items() if x.shape[:1] == (count,)]
         parts = [self._run(feed | {name: feed[name][part] for name in batched}) for part in rows]
+        if is_list_of_detections(like):
+            return [torch.from_numpy(each) for part in parts for each in part][: len(named_tensors(like))]
         if self._updates or any(each.shape[:1] != (self.batch_size,) for each in parts[0]):
             raise ConfigError(
                 f"'{self.path}' takes {self.batch_size} examples at once, and its results for parts of a batch of "

@@ -16,9 +16,10 @@ from ruamel.yaml import YAML
 from ruamel.yaml.representer import RepresenterError
 from torch import Tensor, nn
 
-from fxquant.analysis.comparison import Summary
 from fxquant.analysis.errors import LayerErrors
 from fxquant.analysis.precision import with_layers
+from fxquant.analysis.summary import Summary
+from fxquant.analysis.tasks.pictures import Picture
 from fxquant.custom_quantizer import get_config, get_plan
 from fxquant.ptq.core.inspection import RunningProduct, intercepting_products, unrounded_activations
 from fxquant.ptq.core.recorded_batch import RecordedBatch
@@ -36,7 +37,9 @@ _STYLE: Any = {
 }
 
 
-def render_page(model: nn.Module, sample: Sample, errors: LayerErrors, summary: Summary) -> str:
+def render_page(
+    model: nn.Module, sample: Sample, errors: LayerErrors, summary: Summary, pictures: Sequence[Picture]
+) -> str:
     """Return the HTML of a report."""
     runtime = summary.figures.get("runtime")
     how = f"with the exported file on {runtime}" if runtime else "in simulation"
@@ -57,6 +60,7 @@ def render_page(model: nn.Module, sample: Sample, errors: LayerErrors, summary: 
         measured=f"on {summary.figures['examples']} examples, {how}",
         cards=summary.rows(),
         notes=summary.notes,
+        pictures=pictures,
         chart=error_chart(errors),
         worst=[(numbers[x.name], x.name, f"{x.effect:.0%}", charts[x.name]) for x in worst],
         columns=["#", "layer", "weights", "input", *errors.rows()[0][1:]],

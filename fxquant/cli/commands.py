@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 import fxquant
-from fxquant.analysis.comparison import Comparison, Summary
+from fxquant.analysis.comparison import Comparison
 from fxquant.analysis.deployment import Deployment
+from fxquant.analysis.summary import Summary
 from fxquant.api.quantize import with_ptq_defaults
 from fxquant.cli.data import open_data
 from fxquant.cli.images import Preprocessing
@@ -24,7 +25,7 @@ from fxquant.deploy.file_set import earlier_files
 from fxquant.errors import ConfigError
 from fxquant.prepare_by_platform import prepare_by_platform
 from fxquant.runtime.releases import release_of
-from fxquant.utils.batches import labels_of, run_batch
+from fxquant.utils.batches import run_batch
 from fxquant.utils.files import check_file_name, staged
 from fxquant.utils.progress import with_progress
 
@@ -103,12 +104,15 @@ def bench(options: Bench) -> Result:
     deployed = Deployment(model, options.onnx, options.runtime)
     figures: dict[str, Any] = {"runtime": options.runtime}
     if options.data:
-        examples, comparison = open_data(options.data, options, model, defaults).some(options.evaluation), Comparison()
+        examples, comparison = (
+            open_data(options.data, options, model, defaults).some(options.evaluation),
+            Comparison(model),
+        )
         examples.check_labels(_try(model, example := examples.inputs(1)), bool(options.labels))
         check_batch(model, example, options.batch)
         for batch in with_progress(examples, "Comparing with float"):
             with torch.no_grad():
-                comparison.add(run_batch(model, batch), deployed(batch), labels_of(batch))
+                comparison.add(batch, exact := run_batch(model, batch), deployed(batch, exact))
         figures |= comparison.figures() | {"examples": examples.count}
     else:
         _try(model, example := tuple(example_inputs_of(options.onnx).values()))

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
+from fxquant.cli.annotations import Annotations, Frame, is_annotation_source
 from fxquant.cli.images import SUFFIXES, InputSettings, Preprocessing, read_image
-from fxquant.cli.labels import is_hidden, read_labels
+from fxquant.cli.labels import read_labels, visible_files
 from fxquant.cli.options import ImageOptions
 from fxquant.errors import CalibrationError, ConfigError
 from fxquant.utils.logger import logger
@@ -33,6 +34,8 @@ class Examples:
     read: Callable[[int], object]
     indices: Sequence[int]
     labels: Sequence[int] | np.ndarray | None
+    target: Callable[[int], dict[str, object]] | None = None  # An image's name and window, and its boxes or masks.
+    images: tuple[Sequence[Path], Preprocessing] | None = None  # What ``read`` reads, if that is files.
 
     @property
     def count(self) -> int:
@@ -45,7 +48,12 @@ class Examples:
         for start in range(0, self.count, _BATCH):
             part = self.indices[start : start + _BATCH]
             inputs = default_collate([self.read(index) for index in part])
-            yield inputs if self.labels is None else (inputs, torch.tensor([int(self.labels[index]) for index in part]))
+            if self.target is not None:
+                yield inputs, [self.target(index) for index in part]
+            elif self.labels is not None:
+                yield inputs, torch.tensor([int(self.labels[index]) for index in part])
+            else:
+                yield inputs
 
     def inputs(self, count: int) -> object:
         """Return one batch of ``count`` inputs, in which the examples repeat if there are too few."""
@@ -97,8 +105,13 @@ def open_data(path: Path, options: ImageOptions, model: nn.Module, defaults: Inp
     """Return the examples at ``path``. Images are prepared by ``options``, or else by the model's ``defaults``."""
     if path.is_dir():
         files, prepare = _image_files(path), Preprocessing.choose(defaults, options)
-        found = None if options.labels is None else read_labels(options.labels, path, files)
-        return Examples(lambda index: prepare(read_image(files[index])), range(len(files)), found)
+        found = None
+        if options.labels is not None and not is_annotation_source(options.labels):
+            found = read_labels(options.labels, path, files)
+        elif options.labels is not None:  # Masks may lie below the folder of images.
+            inner = Path(options.labels).resolve()
+            files = [file for file in files if not file.parent.resolve().is_relative_to(inner)] or files
+        return replace(image_examples(files, prepare), labels=found, target=None)
     if not path.exists() or path.suffix.lower() not in (".npy", ".npz"):
         raise ConfigError(f"There is no folder of images, nor a .npy or .npz file, at '{path}'. Check --data.")
     if options.labels is not None:
@@ -106,14 +119,21 @@ def open_data(path: Path, options: ImageOptions, model: nn.Module, defaults: Inp
     return _arrays(path, options, model, defaults)
 
 
+def image_examples(files: Sequence[Path], prepare: Preprocessing, labels: Annotations | None = None) -> Examples:
+    """Return the examples for a detector or a segmenter, whose batches have a target for each image."""
+    folder = os.path.commonpath([file.absolute().parent for file in files])
+
+    def target(index: int) -> dict[str, object]:
+        frame, name = Frame.of(files[index], prepare), str(files[index].absolute().relative_to(folder))
+        return {"name": name, "window": frame.window} | (labels.target(index, frame) if labels else {})
+
+    return Examples(lambda index: prepare(read_image(files[index])), range(len(files)), None, target, (files, prepare))
+
+
 def _image_files(folder: Path) -> list[Path]:
-    files, seen, others = [], set(), set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        real = os.path.realpath(parent)
-        folders[:] = [] if real in seen else sorted(name for name in folders if not is_hidden(name))
-        for file in (Path(parent, name) for name in names if name[0] != "." and real not in seen):
-            files.append(file) if file.suffix.lower() in SUFFIXES else others.add(file.suffix.lower())
-        seen.add(real)
+    files, others = [], set()
+    for file in visible_files(folder):
+        files.append(file) if file.suffix.lower() in SUFFIXES else others.add(file.suffix.lower())
     if not files:
         found = f" It has only {', '.join(sorted(others))} files." if others - {""} else ""
         raise CalibrationError(f"There are no images in '{folder}'.{found} Give JPEG, PNG, BMP, TIFF or WebP files.")

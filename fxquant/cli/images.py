@@ -11,7 +11,7 @@ from typing import TypedDict
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
 from fxquant.cli.options import ImageOptions
@@ -31,23 +31,35 @@ class InputSettings(TypedDict, total=False):
     std: Sequence[float]
     crop_pct: float
     interpolation: str
+    letterbox: bool
+    names: Sequence[str]  # Of the classes, where the model itself does not have them.
 
 
-def read_image(path: Path) -> np.ndarray:
-    """Return the image upright, as 8-bit RGB of shape [height, width, 3]."""
+def open_upright(path: Path) -> tuple[Image.Image, int]:
+    """Return the image as a viewer shows it, and the EXIF orientation by which it was turned: 1 if it was not."""
     try:
         with warnings.catch_warnings(), Image.open(path) as image:
             warnings.simplefilter("ignore")
             if image.width * image.height > _MOST_PIXELS:
                 raise Image.DecompressionBombError
-            image.load()
+            orientation = 1
             with suppress(SyntaxError):  # The EXIF block is damaged, so viewers do not turn the image either.
+                orientation = image.getexif().get(ExifTags.Base.Orientation, 1)  # Loading a TIFF removes it.
+            image.load()
+            with suppress(SyntaxError):
                 ImageOps.exif_transpose(image, in_place=True)
-            pixels = np.array(image if image.mode[0] in "IF" else image.convert("RGB"))
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise CalibrationError(
             f"'{path}' is damaged, is no image, or has over {_MOST_PIXELS // 10**6} megapixels. Remove or replace it."
         ) from error
+    return image, orientation if orientation in range(1, 9) else 1
+
+
+def read_image(path: Path) -> np.ndarray:
+    """Return the image upright, as 8-bit RGB of shape [height, width, 3]."""
+    image = open_upright(path)[0]
+    with warnings.catch_warnings(action="ignore"):
+        pixels = np.array(image if image.mode[0] in "IF" else image.convert("RGB"))
     if pixels.ndim == 3:
         return pixels
     if not (image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM")):
@@ -65,6 +77,7 @@ class Preprocessing:
     crop: float
     interpolation: str
     letterbox: bool
+    stretch: bool = False
 
     @classmethod
     def choose(cls, defaults: InputSettings, options: ImageOptions) -> "Preprocessing":
@@ -80,16 +93,30 @@ class Preprocessing:
         mean = _per_channel("mean", options.mean, defaults.get("mean", [0]), shape[0])
         std = _per_channel("std", options.std, defaults.get("std", [1]), shape[0])
         interpolation = "bicubic" if defaults.get("interpolation") == "bicubic" else "bilinear"
-        return cls(shape, mean, std, defaults.get("crop_pct") or 1, interpolation, options.letterbox)
+        letterbox = options.letterbox or defaults.get("letterbox", False)
+        return cls(shape, mean, std, defaults.get("crop_pct") or 1, interpolation, letterbox)
+
+    def _sizes(self, sides: Sequence[int]) -> tuple[list[int], list[int]]:
+        """Return the height and width of the middle part of an image that is resized, before and after."""
+        wanted = self.shape[1:]
+        if self.stretch:
+            return list(sides), list(wanted)
+        ratios = wanted[0] / sides[0], wanted[1] / sides[1]
+        factor = min(ratios) if self.letterbox else max(ratios) * int(wanted[0] / min(self.crop, 1)) / wanted[0]
+        # Of a long strip, only the middle is needed.
+        kept = [min(n, round(4 * side / factor) + 2) for n, side in zip(sides, wanted, strict=True)]
+        return kept, [max(1, int(n * factor + 1e-6)) for n in kept]
+
+    def corners(self, height: int, width: int) -> np.ndarray:
+        """Return where the top left and the bottom right of an image land in the input, as rows of x and y."""
+        sides, (kept, sizes) = np.array([height, width]), np.array(self._sizes((height, width)))
+        start = _margin(sides, kept) * sizes / kept + _margin(sizes, np.array(self.shape[1:]))
+        return np.stack([start, start + sides * sizes / kept])[:, ::-1]
 
     def __call__(self, image: np.ndarray) -> Tensor:
         pixels, (channels, height, width) = torch.from_numpy(image).permute(2, 0, 1), self.shape
-        ratios = height / pixels.shape[1], width / pixels.shape[2]
-        factor = min(ratios) if self.letterbox else max(ratios) * int(height / min(self.crop, 1)) / height
-        # Of a long strip, only the middle is needed.
-        most = [round(4 * side / factor) + 2 for side in (height, width)]
-        pixels = _centre(pixels, list(map(min, pixels.shape[1:], most)))
-        sizes = [max(1, int(n * factor + 1e-6)) for n in pixels.shape[1:]]
+        kept, sizes = self._sizes(pixels.shape[1:])
+        pixels = _centre(pixels, kept)
         resized = F.interpolate(pixels[None], sizes, mode=self.interpolation, antialias=True)[0]
         pixels = _centre(resized, [height, width]) / 255
         if channels == 1:
@@ -99,9 +126,14 @@ class Preprocessing:
 
 def _centre(pixels: Tensor, sizes: list[int]) -> Tensor:
     """Crop or pad to ``sizes``."""
+    top, left = _margin(np.array(pixels.shape[1:]), np.array(sizes)).tolist()
     rows, columns = (size - n for size, n in zip(sizes, pixels.shape[1:], strict=True))
-    top, left = round(rows / 2), round(columns / 2)
     return F.pad(pixels, [left, columns - left, top, rows - top], value=_GREY)
+
+
+def _margin(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """Return the pixels that centring adds above and to the left. They are negative where it crops."""
+    return np.round((after - before) / 2).astype(int)
 
 
 def _per_channel(name: str, flag: str | None, default: Sequence[float], channels: int) -> Tensor:

@@ -1,9 +1,11 @@
 """The class index of each image, from a CSV file or from the folders that they lie in."""
 
 import csv
+import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from fxquant.cli.images import SUFFIXES
@@ -21,9 +23,9 @@ def read_labels(source: str, folder: Path, files: list[Path]) -> list[int]:
         return _of_folders(folder, files)
     by_name = defaultdict(list)
     for name, label in _rows(source):
-        parts = _parts(name)
+        parts = path_parts(name)
         by_name[parts[-1]].append((parts, label))
-    paths = [_parts(str(file.absolute())) for file in files]
+    paths = [path_parts(str(file.absolute())) for file in files]
     namesakes, labels = Counter(own[-1] for own in paths), []
     taken: dict[object, Path] = {}
     for file, own in zip(files, paths, strict=True):
@@ -54,12 +56,23 @@ def _of_folders(folder: Path, files: list[Path]) -> list[int]:
     return [index[name] for name in tops]
 
 
+def visible_files(folder: Path) -> Iterator[Path]:
+    """Yield the files at any depth that are not hidden. Links are followed, to each folder once."""
+    seen = set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        real = os.path.realpath(parent)
+        folders[:] = [] if real in seen else sorted(name for name in folders if not is_hidden(name))
+        yield from (Path(parent, name) for name in sorted(names) if name[0] != "." and real not in seen)
+        seen.add(real)
+
+
 def is_hidden(folder: str) -> bool:
     """Return whether a folder's name marks it as the system's: "@eaDir" and "__MACOSX" hold thumbnails."""
     return folder.startswith((".", "@", "__MACOSX"))
 
 
-def _parts(name: str) -> tuple[str, ...]:
+def path_parts(name: str) -> tuple[str, ...]:
+    """Return the folders and the name of a path from any system, in one case."""
     return PurePosixPath(unicodedata.normalize("NFC", name.strip()).replace("\\", "/").casefold()).parts or ("",)
 
 
@@ -104,7 +117,7 @@ def _columns(source: str, headers: list[list[str]], rows: list[list[str]]) -> tu
     """Return the columns of the file name and of the label. Among more than two, only a heading marks the label."""
     filled = sorted({n for row in rows for n, cell in enumerate(row) if cell.strip()})
     images = [n for n in filled if any(n < len(row) and _is_image(row[n]) for row in rows)]
-    if len({tuple(_parts(row[n])[-1] for row in rows if n < len(row)) for n in images}) > 1:
+    if len({tuple(path_parts(row[n])[-1] for row in rows if n < len(row)) for n in images}) > 1:
         raise ConfigError(f"Several columns of '{source}' name images, as in the row {rows[0]}. Keep one.")
     # Of a name and a path to the same file, the path says more.
     name = max(images, key=lambda n: sum(len(row[n]) for row in rows if n < len(row)))

@@ -13,6 +13,7 @@ from fxquant.utils.modules import device_of, unwrap
 from fxquant.utils.trees import to_device
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_TARGET_KEYS = {"boxes", "pixel_labels", "window", "name"}
 
 
 class Labelled(NamedTuple):
@@ -50,6 +51,8 @@ def arguments(forward: Callable[..., object], batch: object, labelled: bool = Tr
         ends_in_label = isinstance(inputs, Mapping) if len(required) == 1 else not isinstance(batch[1], type(inputs))
         if ends_in_label:
             return arguments(forward, inputs, labelled=False)
+    if len(batch) == 2 and _are_image_targets(batch[1]):
+        return (batch[0],), {}
     if not named:  # forward(*inputs) takes them all, but for a trailing vector of class indices.
         return tuple(batch[:-1] if len(batch) > 1 and _is_label(batch[-1]) else batch), {}
     slots = [each for each in parameters if each.kind not in (each.KEYWORD_ONLY, each.VAR_KEYWORD)]
@@ -107,6 +110,26 @@ def labels_of(batch: object) -> Tensor | None:
     """Return the class indices that end an (input, label) batch, if it has them."""
     last = to_device(batch[-1], None) if isinstance(batch, tuple | list) and len(batch) > 1 else None
     return last if _is_label(last) else None
+
+
+def targets_of(batch: object) -> Sequence[Mapping[str, Any]] | None:
+    """Return a dict for each image, if the batch ends in such a list or in integer masks [batch, height, width]."""
+    last = batch[-1] if isinstance(batch, tuple | list) and len(batch) == 2 else None
+    if _are_image_targets(last):
+        return last
+    masks = to_device(last, None)
+    if isinstance(masks, Tensor) and not masks.is_floating_point():
+        masks = masks[:, 0] if masks.dim() == 4 and masks.shape[1] == 1 else masks
+        return [{"pixel_labels": each} for each in masks] if masks.dim() == 3 else None
+    return None
+
+
+def _are_image_targets(value: object) -> bool:
+    return (
+        isinstance(value, list | tuple)
+        and all(isinstance(each, Mapping) for each in value)
+        and any(_TARGET_KEYS & each.keys() for each in value)
+    )
 
 
 def _is_label(value: object) -> bool:
