@@ -145,7 +145,8 @@ def _alias(x: Tensor) -> Tensor:
 
 def _is_internal(value: object) -> bool:
     cls = value if isinstance(value, type) else type(getattr(value, "__self__", value))
-    return cls.__module__.startswith("fxquant.")
+    # The classes of an integration stand for those of a framework, and keep their names.
+    return cls.__module__.startswith("fxquant.") and not cls.__module__.startswith("fxquant.integrations.")
 
 
 def _internals(float_model: nn.Module) -> Iterator[str]:

@@ -85,7 +85,8 @@ def test_half_precision_leaves_the_scales_alone():
     half = copy.deepcopy(model).half()
     with torch.inference_mode():
         twin = loaded(saved(half), map_location="cpu")
-    assert fxquant_names(data := saved(twin)) == {"fxquant unpickle_model"}
+    data = saved(twin)
+    assert fxquant_names(data) == {"fxquant unpickle_model"}
     twin = loaded(data).float()
     assert_same(half.float(), twin, images())
     for name, each in quantizers(model).items():
