@@ -179,6 +179,7 @@ def _options() -> dict[str, Any]:
         "cpp.dynamic_threads": True,
         # Naming the width puts it into the key of the disk cache. Else a CPU of another width may get wrong code.
         "cpp.simdlen": {"AVX512": 512, "AVX2": 256}.get(torch.backends.cpu.get_cpu_capability()),
+        "cpp.vec_exp_u20": True,  # The inline exponential, which torch's own attention uses too.
         "size_asserts": False,  # The guards have checked them.
         "realize_reads_threshold": 32,  # Computing a value twice is cheaper here than storing it.
         "realize_acc_reads_threshold": 32,

@@ -29,9 +29,13 @@ class Step(NamedTuple):
     arguments: int = 0
 
 
+def _compiles_for_cpu(x: Tensor) -> bool:
+    return torch.compiler.is_compiling() and x.is_cpu
+
+
 def _hoisted(*values: Tensor) -> Sequence[Tensor]:
     """Have a CPU compute small tensors before a kernel's loop, and not in it. On a GPU that would cost a launch."""
-    return torch.stack(values).unbind() if torch.compiler.is_compiling() and values[0].is_cpu else values
+    return torch.stack(values).unbind() if _compiles_for_cpu(values[0]) else values
 
 
 def grid_of(scale: Tensor, zero_point: Tensor, limits: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -57,6 +61,28 @@ def _with_option(function: Callable[..., Tensor], **option: str) -> Callable[...
     return lambda *tensors: function(*tensors, **option)
 
 
+def _normal_distribution(z: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the standard normal's distribution function and its density, from one exponential.
+
+    This is formula 26.2.17 of Abramowitz and Stegun, which is within 1e-7. torch's vectorized erf is the same
+    approximation, but calls a library for its exponential, which makes a kernel half as slow again.
+    """
+    t, density = 1 / (1 + 0.2316419 * z.abs()), (z * z * -0.5).exp() * 0.3989422804
+    tail = density * t * (0.31938153 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))))
+    return torch.where(z < 0, tail, 1 - tail), density
+
+
+def _gelu(z: Tensor) -> Tensor:
+    return z * _normal_distribution(z)[0] if _compiles_for_cpu(z) else F.gelu(z)
+
+
+def _gelu_backward(grad: Tensor, z: Tensor) -> Tensor:
+    if not _compiles_for_cpu(z):
+        return aten.gelu_backward(grad, z)
+    share, density = _normal_distribution(z)
+    return grad * (share + z * density)
+
+
 STEPS: dict[str, Step] = {
     # Batch normalization with the result of ``statistics``. It comes first, and ``backward`` does its gradient.
     "norm": Step(lambda z, vectors: (z * vectors[0]).add_(vectors[1]), _passes, 1),
@@ -74,7 +100,7 @@ STEPS: dict[str, Step] = {
     "hardswish": Step(F.hardswish, aten.hardswish_backward),
     "hardsigmoid": Step(F.hardsigmoid, aten.hardsigmoid_backward),
     "sigmoid": Step(torch.sigmoid, lambda grad, z: aten.sigmoid_backward(grad, z.sigmoid())),
-    "gelu": Step(F.gelu, aten.gelu_backward),
+    "gelu": Step(_gelu, _gelu_backward),
     "gelu_tanh": Step(_with_option(F.gelu, approximate="tanh"), _with_option(aten.gelu_backward, approximate="tanh")),
     # A routine rounds at most once. ``backward`` does this gradient too.
     "round": Step(lambda z, *grid: rounded(z, *grid_of(*grid)), _passes, 3),
@@ -93,7 +119,7 @@ def with_arguments[T](routine: Routine, arguments: Sequence[T]) -> list[tuple[st
 
 def _widened(x: Tensor, routine: Routine) -> Tensor:
     """Return ``x`` in float32. For a CPU, a term per block makes the compiler put the block's sums into its loop."""
-    if not (torch.compiler.is_compiling() and x.is_cpu and "multiply" not in routine):
+    if not _compiles_for_cpu(x) or "multiply" in routine:
         return x.float()
     return x + (torch.arange(len(x)) < 0).float()[:, None, None]
 

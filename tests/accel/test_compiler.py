@@ -9,6 +9,7 @@ import torch
 
 import fxquant
 from fxquant import QuantizeScheme
+from fxquant.accel import steps
 from fxquant.accel.compiler import Kernel
 from fxquant.fake_quantize import TrackingFakeQuantize
 from fxquant.fake_quantize.rounding import fake_quantize
@@ -133,6 +134,7 @@ def test_everything_works_with_no_compiler(tmp_path):
     script = """
 import torch
 from tests.helpers import Residual, calibrated, images, train
+from fxquant.accel import steps
 from fxquant.accel.compiler import Kernel
 x = images(8, 64)
 assert train(calibrated(Residual()), x)(x).isfinite().all() and not Kernel.compiler_works
@@ -141,3 +143,11 @@ assert train(calibrated(Residual()), x)(x).isfinite().all() and not Kernel.compi
     done = subprocess.run([sys.executable, "-c", script], env=os.environ | settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("eager kernels") == 1
+
+
+def test_the_compiled_gelu_and_its_gradient_are_torchs(both_modes):
+    x = torch.cat([torch.linspace(-12, 12, 4090), torch.tensor([-1e30, -200, 0, 200, 1e30, torch.nan])]).view(2, 1, -1)
+    grad = torch.ones_like(x)
+    with torch.no_grad():
+        plain, compiled = both_modes(lambda: (*steps.forward(x, ("gelu",)), *steps.backward(x, grad, ("gelu",))))
+    torch.testing.assert_close(compiled, plain, rtol=1e-6, atol=1e-6, equal_nan=True)

@@ -88,8 +88,24 @@ def _parts(state: _State, query: Tensor, keys: int, mask: Tensor | None) -> Iter
         yield rows, (shape, factor, visible, own)
 
 
+def _dropout_factors(like: Tensor, state: _State, kept: Tensor | None) -> Tensor:
+    """Return what dropout multiplies the weights by. It draws the mask, unless that is given as ``kept``."""
+    dropout = state.options.dropout_p
+    if kept is None:
+        return F.dropout(torch.ones_like(like, dtype=state.dtype), dropout)
+    return kept.to(state.dtype).div_(1 - dropout)
+
+
+def _mask_to_keep(state: _State, query: Tensor, key: Tensor) -> Tensor | None:
+    """Draw dropout's mask now if it is to be saved. On a CPU, drawing it twice adds a tenth to BERT's step."""
+    length, keys, dropout = query.shape[-2], key.shape[-2], state.options.dropout_p
+    if not (query.is_cpu and 0 < dropout < 1 and length <= QUERIES):
+        return None
+    return query.new_empty(query.shape[:-2].numel(), length, keys, dtype=torch.bool).bernoulli_(1 - dropout)
+
+
 def _output(
-    state: _State, grid: list[Tensor], learned: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any
+    state: _State, grid: list[Tensor], kept: Any, learned: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any
 ) -> Tensor:
     """Return the attention's output, by the kernel or, while autograd records, by differentiable operations."""
     queries, keys, values = (_batched(each, state.dtype) for each in (query, key, value))
@@ -103,7 +119,9 @@ def _output(
                 scores.detach(), state.dtype, factor, visible, own if own is None else own.detach(), *grid
             )
         weights = weights.to(state.dtype).flatten(0, -3)
-        parts.append(torch.bmm(F.dropout(weights, dropout) if dropout else weights, values))
+        if dropout:
+            weights = F.dropout(weights, dropout) if kept is None else weights * _dropout_factors(weights, state, kept)
+        parts.append(torch.bmm(weights, values))
     return (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).view(*query.shape[:-1], -1)
 
 
@@ -126,18 +144,21 @@ def _replaying(state: _State, x: Tensor) -> Iterator[None]:
 class _Attention(recomputation.Precomputed):
     @staticmethod
     def backward(ctx: SavingContext[_State], grad: Tensor) -> tuple[Tensor | None, ...]:
-        (query, key, value, mask, *grid), state, needed = recomputation.restore(ctx), ctx.state, ctx.needs_input_grad
+        query, key, value, mask, kept, *grid = recomputation.restore(ctx)
+        state, needed = ctx.state, ctx.needs_input_grad
         with _replaying(state, query):
             if not torch.is_grad_enabled():
-                found = _backward(state, grid, grad, query, key, value, mask, needed[5])
+                found = _backward(state, grid, kept, grad, query, key, value, mask, needed[5])
                 return None, *[each if wanted else None for each, wanted in zip(found, needed[1:], strict=True)]
             inputs = state.learned, query, key, value, mask  # This pass is itself being differentiated.
-            return None, *recomputation.gradients_of(functools.partial(_output, state, grid), inputs, needed[1:], grad)
+            output = functools.partial(_output, state, grid, kept)
+            return None, *recomputation.gradients_of(output, inputs, needed[1:], grad)
 
 
 def _backward(
     state: _State,
     grid: list[Tensor],
+    kept: Tensor | None,
     grad: Tensor,
     query: Tensor,
     key: Tensor,
@@ -151,8 +172,8 @@ def _backward(
     sums: list[Tensor] = []
     for rows, (shape, factor, visible, own) in _parts(state, query, key.shape[-2], mask):
         scores, of_weights = _wide_product(queries[:, rows], keys.mT), _wide_product(grads[:, rows], values.mT)
-        kept = F.dropout(torch.ones_like(scores, dtype=state.dtype), dropout) if dropout else None
-        of_weights = of_weights if kept is None else of_weights.mul_(kept)
+        factors = _dropout_factors(scores, state, kept) if dropout else None
+        of_weights = of_weights if factors is None else of_weights.mul_(factors)
         arguments = state.dtype, factor, visible, own if own is None else own.detach(), *grid
         weights, of_scores, of_scale = _gradients(
             scores.view(shape).detach(), of_weights.view(shape).detach(), *arguments
@@ -160,7 +181,7 @@ def _backward(
         if for_mask:
             of_masks.append(of_scores.sum_to_size(own.shape))
         weights, of_scores = weights.flatten(0, -3), of_scores.flatten(0, -3)
-        weights = weights if kept is None else weights.mul_(kept)
+        weights = weights if factors is None else weights.mul_(factors)
         of_queries.append(_scaled_product(of_scores, keys, scale))
         terms = [
             of_scale,
@@ -178,7 +199,7 @@ def _scaled_product(a: Tensor, b: Tensor, scale: float) -> Tensor:
     return a.new_empty(len(a), a.shape[1], b.shape[2]).baddbmm_(a, b, beta=0, alpha=scale)
 
 
-def _kept(mask: Tensor | None) -> Tensor | None:
+def _to_save(mask: Tensor | None) -> Tensor | None:
     """Return the mask to save. torch saves a converted copy of a boolean one, so its owner may go on writing to it."""
     if mask is None or (mask.is_floating_point() and not mask.is_inference()):
         return mask
@@ -191,10 +212,11 @@ def _attend(quantizer: FakeQuantize, options: AttentionOptions, *inputs: Any) ->
     # The gradient scale depends on the number of all weights.
     learned, grid = rounding_arguments(quantizer, query[..., :1].expand(*query.shape[:-1], key.shape[-2]))
     state = _State(options, autocast_type(query) or query.dtype, learned, None)
-    random = _generator(query).get_state() if options.dropout_p else None
+    kept = _mask_to_keep(state, query, key)
+    random = _generator(query).get_state() if options.dropout_p and kept is None else None
     with torch.no_grad(), _replaying(state, query):
-        y = _output(state, grid, learned, *inputs)
+        y = _output(state, grid, kept, learned, *inputs)
     if not torch.is_grad_enabled():
         return y
-    saved = [stand_in(each) or each for each in inputs[:3]] + [_kept(inputs[3])]
+    saved = [stand_in(each) or each for each in inputs[:3]] + [_to_save(inputs[3]), kept]
     return _Attention.apply((y, state._replace(random=random), *saved, *grid), learned, *inputs)
