@@ -115,12 +115,7 @@ class Recorder:
         name = marker_name(name, quantizer, on_grid)
         if self._replay is not None:
             return self._mark(name, x)
-        if x.numel():
-            _require_calibrated(name, quantizer)
-        grid = quantizer.grid()
-        grid = grid if grid.axis is None else replace(grid, axis=grid.axis % x.dim())
-        smoothing = () if on_grid else (quantizer.smoothing_scale, quantizer.offset, quantizer.inverse_smoothing_scale)
-        self._number(Marker(name, Role.ACTIVATION, grid, None, *smoothing))
+        self._number(activation_marker(name, quantizer, x.dim(), on_grid, is_empty=not x.numel()))
         return own(x, on_grid)
 
     def _range(self, name: str, observer: RangeObserver, own: Callable[..., object], x: object) -> object:
@@ -143,16 +138,30 @@ class Recorder:
                 raise ExportError(f"The model takes another path under torch.export, from {name!r} on.")
             weight, bias = (None if n is None else _node(n, self.markers[n].value.shape) for n in numbers)  # type: ignore[union-attr]
             return Operands(weight, bias)  # type: ignore[arg-type]
-        quantizer = layer.weight_fake_quant
-        if quantizer.quantizing and quantizer.needs_calibration:
-            _require_calibrated(join(name, "weight_fake_quant"), quantizer)
-        made, numbers = compute(*args, **kwargs), []
-        for role, grid, x in ((Role.WEIGHT, made.weight_grid, made.weight), (Role.BIAS, made.bias_grid, made.bias)):
-            if x is not None and not x.isfinite().all():
-                raise ExportError(f"The {role.value} of {name!r} holds NaN or infinity. Export an earlier checkpoint.")
-            numbers.append(None if x is None else self._number(Marker(join(name, role.value), role, grid, x.detach())))
-        self._calls.append((name, numbers))
+        require_calibrated_weight(name, layer)
+        made = compute(*args, **kwargs)
+        self._calls.append((name, [each and self._number(each) for each in operand_markers(name, made)]))
         return made
+
+
+def activation_marker(name: str, quantizer: FakeQuantize, rank: int, on_grid: bool, is_empty: bool = False) -> Marker:
+    """Return the marker for a call of an activation's quantizer. One that ``is_empty`` needs no range."""
+    if not is_empty:
+        _require_calibrated(name, quantizer)
+    grid = quantizer.grid()
+    grid = grid if grid.axis is None else replace(grid, axis=grid.axis % rank)
+    smoothing = () if on_grid else (quantizer.smoothing_scale, quantizer.offset, quantizer.inverse_smoothing_scale)
+    return Marker(name, Role.ACTIVATION, grid, None, *smoothing)
+
+
+def operand_markers(name: str, made: Operands) -> list[Marker | None]:
+    """Return the markers of a layer's weight and of its bias."""
+    markers = []
+    for role, grid, x in ((Role.WEIGHT, made.weight_grid, made.weight), (Role.BIAS, made.bias_grid, made.bias)):
+        if x is not None and not x.isfinite().all():
+            raise ExportError(f"The {role.value} of {name!r} holds NaN or infinity. Export an earlier checkpoint.")
+        markers.append(None if x is None else Marker(join(name, role.value), role, grid, x.detach()))
+    return markers
 
 
 def marker_name(name: str, quantizer: FakeQuantize, on_grid: bool) -> str:
@@ -188,6 +197,12 @@ def rounds_alike(first: Marker, second: Marker) -> bool:
 def _same(first: Marker, second: Marker) -> bool:
     pairs = zip(*((each.value, each.grid.scale if each.grid else None) for each in (first, second)), strict=True)
     return all(a is b or (a is not None and b is not None and torch.equal(a, b)) for a, b in pairs)
+
+
+def require_calibrated_weight(name: str, layer: QuantizedWeights) -> None:
+    quantizer = layer.weight_fake_quant
+    if quantizer.quantizing and quantizer.needs_calibration:
+        _require_calibrated(join(name, "weight_fake_quant"), quantizer)
 
 
 def _require_calibrated(name: str, quantizer: FakeQuantize) -> None:

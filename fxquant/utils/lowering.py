@@ -28,7 +28,7 @@ def set_acceleration(enabled: bool) -> None:
 
 def is_accelerated() -> bool:
     """Return whether a model is to run its lowered graphs. An export always traces the planned ones."""
-    return acceleration and not torch.compiler.is_exporting()
+    return acceleration and not (torch.compiler.is_exporting() or torch.jit.is_tracing())
 
 
 def set_kernel_mode(mode: str) -> None:

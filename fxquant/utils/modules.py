@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from fxquant.utils.closures import rebound
+from fxquant.utils.exporters import call_exported, is_newly_exported
 
 CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 MODULE_STATE = frozenset(vars(nn.Module()))
@@ -192,12 +193,16 @@ def _extended_class(mixin: Any, base: Any, methods: tuple[str, ...]) -> type:
     # Libraries inspect the name of a class and at the signature of its forward.
     @functools.wraps(base.forward)
     def forward(self: nn.Module, *args: object, **kwargs: object) -> object:
+        if is_newly_exported():
+            return call_exported(self, forward, self, *args, **kwargs)
         # A patch of the module's forward may hold on to this function after ``retract``.
         return (mixin if isinstance(self, mixin) else original).forward(self, *args, **kwargs)
 
     def method(name: str) -> Callable[..., object]:
         @functools.wraps(getattr(base, name))
         def call(self: nn.Module, *args: object, **kwargs: object) -> object:
+            if is_newly_exported():
+                return call_exported(self, call, self, *args, **kwargs)
             return mixin.run_method(self, name, *args, **kwargs)
 
         return call

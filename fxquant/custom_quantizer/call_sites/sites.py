@@ -227,7 +227,8 @@ class FunctionSites(Sites):
             return Key(kind)
         # One call can meet differently sized slices of a parameter.
         has_blocks = self.rules.settings(source.name.rpartition(".")[0]).weight.scheme.block_size
-        return Key(kind, source.name, products.channels_first(second.shape, axis)[: None if has_blocks else 1])
+        shape = torch.Size(map(int, second.shape))  # Under torch.jit.trace, sizes are tensors.
+        return Key(kind, source.name, products.channels_first(shape, axis)[: None if has_blocks else 1])
 
     def _site_of(self, key: Key, sources: list[Source | None]) -> Site | None:
         """Return the site of the running call, or None if the call runs in float without one."""

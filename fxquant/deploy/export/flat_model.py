@@ -86,14 +86,18 @@ def _exchange(model: nn.Module, path: str, value: object) -> object:
     return earlier
 
 
-def export_copy(model: nn.Module, share_parameters: bool = True) -> nn.Module:
-    """Return a copy in eval mode, in float32 on the CPU, that makes no new quantizers."""
+def require_quantizing(model: nn.Module) -> None:
     found = quantizers(model).values()
     if found and not any(each.quantizing for each in found):
         raise ExportError(
             "Fake quantization is off, so the export would not be what was simulated. "
             "Call fxquant.calibrate(model, batches), or enable_quantization(model) after calibrating by hand."
         )
+
+
+def export_copy(model: nn.Module, share_parameters: bool = True) -> nn.Module:
+    """Return a copy in eval mode, in float32 on the CPU, that makes no new quantizers."""
+    require_quantizing(model)
     is_ready = all(each.is_cpu and each.dtype == torch.float32 for each in model.parameters())
     with torch.inference_mode(False):
         copy = copy_model(model, share_parameters=is_ready and share_parameters).to("cpu", torch.float32).eval()

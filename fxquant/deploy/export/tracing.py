@@ -28,6 +28,7 @@ from fxquant.deploy.passes.cleanup import clean_up
 from fxquant.deploy.passes.opset import choose_opset, lower_opset
 from fxquant.errors import ConfigError, ExportError, FxquantError
 from fxquant.runtime.onnx_files import save_model
+from fxquant.utils.exporters import handling_export
 from fxquant.utils.trees import named_outputs
 
 
@@ -156,7 +157,7 @@ def _to_onnx(
     places = [place for size in sizes for place in size.places]
     shapes = tuple({axis: torch.export.Dim.AUTO for each, axis in places if each == name} for name in inputs)
     try:
-        with plain_modes(), _quiet():
+        with plain_modes(), _quiet(), handling_export():
             example = tuple(tensor.clone() for tensor in inputs.values())
             program = torch.export.export(flat, example, dynamic_shapes=(shapes,), strict=False)
             conditions = traced_conditions(program, list(inputs), sizes)

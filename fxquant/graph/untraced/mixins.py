@@ -14,6 +14,7 @@ from fxquant.graph.untraced.products import Source, add_constants_if_unknown, in
 from fxquant.graph.user_code import user_code
 from fxquant.kinds import LAYERS
 from fxquant.nn.layer_kinds import LAYER_CLASSES
+from fxquant.utils.exporters import call_exported, is_newly_exported
 from fxquant.utils.modules import extend, join, uncompiled, user_class
 
 
@@ -82,6 +83,8 @@ def _entry_point(name: str, method: Function) -> Function:
 
 
 def _invoke_method(module: nn.Module, method: str, function: Function, /, *args: object, **kwargs: object) -> object:
+    if is_newly_exported():
+        return call_exported(module, _invoke_method, module, method, function, *args, **kwargs)
     path = vars(module)["_sites_path"]
     try:
         sites = module.get_submodule(path)
