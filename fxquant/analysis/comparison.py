@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from fxquant.analysis.tasks.decoders import is_list_of_detections
 from fxquant.analysis.tasks.pictures import Picture
 from fxquant.analysis.tasks.recognition import Choice
 from fxquant.analysis.tasks.scoring import TaskScores
@@ -10,7 +11,7 @@ from fxquant.analysis.tasks.task import Names
 from fxquant.errors import ConfigError
 from fxquant.utils.batches import labels_of
 from fxquant.utils.metrics import OutputErrors
-from fxquant.utils.trees import float_tensors
+from fxquant.utils.trees import float_tensors, named_outputs
 
 
 class Comparison:
@@ -30,8 +31,13 @@ class Comparison:
     def add(self, batch: object, exact: object, quantized: object) -> None:
         """Take in one batch, with its labels if it has any, and what the two models gave for it."""
         self._results = None
-        self._outputs.add(exact, quantized)
         self._scores.add(batch, exact, quantized)
+        if self._scores.task is None or not self._scores.task.ranked:
+            self._outputs.add(exact, quantized)
+        elif not is_list_of_detections(exact):
+            wanted, given = (list(named_outputs(each).items()) for each in (exact, quantized))
+            self._outputs.uncompared[wanted[0][0]] = "its rows are sorted by score"
+            self._outputs.add(dict(wanted[1:]), dict(given[1:]))
         firsts = float_tensors(exact)[:1] + float_tensors(quantized)[:1]
         self._rows += sum(len(torch.atleast_1d(each)) for each in float_tensors(exact)[:1])
         are_matrices = len(firsts) == 2 and firsts[0].dim() == 2 and firsts[0].shape == firsts[1].shape
@@ -57,7 +63,8 @@ class Comparison:
     def figures(self) -> dict[str, object]:
         """Return the figures under the keys that docs/report.md lists."""
         found: dict[str, object] = {"examples": self._scores.images or self._rows}
-        found |= {"snr_db": self._outputs.snr, "snr_db_by_output": self._outputs.by_output}
+        if self._outputs.by_output or self._scores.task is None:
+            found |= {"snr_db": self._outputs.snr, "snr_db_by_output": self._outputs.by_output}
         if self._outputs.uncompared:
             found["uncompared"] = dict(self._outputs.uncompared)
         if self._predictions:

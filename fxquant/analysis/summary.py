@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from fxquant.utils.tables import Tabular
 
 _MOST_OUTPUTS = 4  # So many of the worst outputs get a card.
-_SELECTED = ("end-to-end", "torchvision")  # Their rows come in the order of scores, so no two can be subtracted.
 
 
 class Card(NamedTuple):
@@ -28,7 +27,7 @@ class Summary(Tabular):
 
     def rows(self) -> list[Card]:
         f = self.figures
-        cards = _task_cards(f) + ([] if f.get("task") in _SELECTED else _output_cards(f))
+        cards = _task_cards(f) + _output_cards(f)
         kind = "weights" if "float_weights_mib" in f else "file"
         sizes = [f"{f[f'{side}_{kind}_mib']:.3g} MiB" for side in ("quantized", "float")]
         cards.append(Card(f"Size of the {kind}", sizes[0], f"{sizes[1]} in float"))

@@ -47,7 +47,8 @@ def test_kept_lost_and_new_boxes(form, task):
     assert figures["kept_boxes"] == pytest.approx(200 / 3) and "agreement" not in figures
     assert figures["map_vs_float"] == pytest.approx((60 + 0 + 100) / 3)
     kinds = [sorted(box.kind for box in panel.boxes) for panel in comparison.pictures[0].panels]
-    assert kinds == [["", "", "lost"], ["", "", "new"]] and "recognized" in comparison.notes()[0]
+    assert kinds == [["", "", "lost"], ["", "", *["float"] * 3, "new"]]
+    assert "recognized" in comparison.notes()[0] and "snr_db" not in figures
 
 
 @settings(max_examples=10, deadline=None, derandomize=True)

@@ -1,6 +1,7 @@
 """A detector's boxes against those of the float model, and both against labels."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -44,13 +45,18 @@ class BoxScores:
                 caption += f"; those kept have a mean IoU of {overlaps[~lost].mean():.2f}"
             shown = after.above(_SLACK * confidence)
             faint = shown[(shown.scores < confidence) & (_overlaps(shown, true) > 0)]  # Kept, though less sure.
-            panels = [
-                box_panel("Float", scene, [(true[~lost], ""), (true[lost], "lost")], self._gallery.names),
-                box_panel(
-                    "Quantized", scene, [(faint, ""), (claimed[~new], ""), (claimed[new], "new")], self._gallery.names
-                ),
-            ]
-            return Picture(scene.name, caption, panels)
+            sides = {
+                "Float": [(true[~lost], ""), (true[lost], "lost")],
+                "Quantized": [
+                    (replace(true, masks=None), "float"),
+                    (faint, ""),
+                    (claimed[~new], ""),
+                    (claimed[new], "new"),
+                ],
+            }
+            return Picture(
+                scene.name, caption, [box_panel(*side, scene, self._gallery.names) for side in sides.items()]
+            )
 
         self._gallery.offer(float((1 - overlaps).sum() + new.sum()), draw)
 

@@ -22,7 +22,7 @@ _CHANGED = (255, 32, 32)
 class Box(NamedTuple):
     place: tuple[float, ...]  # Left, top, width and height, in per cent of the picture.
     text: str
-    kind: str  # "lost", "new" or empty.
+    kind: str  # "lost", "new", empty, or "float" for an outline under the quantized model's boxes.
 
 
 class Panel(NamedTuple):
@@ -54,7 +54,7 @@ class Gallery:
         return [picture for _, picture in self._kept]
 
 
-def box_panel(title: str, scene: Scene, groups: Sequence[tuple[Detections, str]], names: Mapping[int, str]) -> Panel:
+def box_panel(title: str, groups: Sequence[tuple[Detections, str]], scene: Scene, names: Mapping[int, str]) -> Panel:
     """Return the image with groups of boxes, each of one kind. Of a crowded group, the surest are drawn."""
     pixels, boxes = _photo(scene), []
     origin, sides = scene.window[:2].numpy(), (scene.window[2:] - scene.window[:2]).numpy()

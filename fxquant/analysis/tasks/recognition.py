@@ -59,14 +59,14 @@ def choose_task(choice: Choice, model: nn.Module, outputs: object, scenes: Seque
 def fitting_tasks(outputs: object) -> list[Task]:
     """Return the tasks whose form ``outputs`` have."""
     if decoders.is_list_of_detections(outputs):
-        return [Task("torchvision", decoders.torchvision, 0.5)]
+        return [Task("torchvision", decoders.torchvision, 0.5, ranked=True)]
     tasks, y, maps = [], decoders.main_output(outputs), decoders.maps_of(outputs)
     if (queries := decoders.queries_of(outputs)) and decoders.are_shares(queries[1]):
         classes = queries[0].shape[2]
         tasks += [Task("detr", decoders.detr, 0.9, classes - 1, relative=True)] * (classes > 1)
         tasks += [Task("detr-sigmoid", decoders.detr_sigmoid, 0.5, classes, relative=True)]
     if decoders.has_rows_of_boxes(y):
-        tasks.append(Task("end-to-end", decoders.end_to_end))
+        tasks.append(Task("end-to-end", decoders.end_to_end, ranked=True))
     if y.dim() == 3 and y.shape[1] > 4 and decoders.are_shares(y[:, 4:]) and not decoders.are_shares(y[:, :2]):
         tasks.append(Task("yolo", decoders.yolo, classes=y.shape[1] - 4))
     if maps.dim() == 4:

@@ -26,6 +26,7 @@ class Task:
     confidence: float = 0.25  # From this score on, a box of the float model counts as true.
     classes: int | None = None
     relative: bool = False  # Whether boxes are fractions of the image's sides, without what ``pixel_mask`` hides.
+    ranked: bool = False  # Whether the first output's rows are sorted by score, so that two cannot be subtracted.
     recognized: bool = False  # Whether it was found from the model, and not named by the user.
 
 
