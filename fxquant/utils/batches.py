@@ -4,7 +4,7 @@ import difflib
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence, Set
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from torch import Tensor, nn
 
@@ -13,7 +13,8 @@ from fxquant.utils.modules import device_of, unwrap
 from fxquant.utils.trees import to_device
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-_TARGET_KEYS = {"boxes", "pixel_labels", "window", "name"}
+# Any of these marks a dict as an image's target. Boxes alone could be a prompt.
+_TARGET_KEYS = ({"boxes", "labels"}, {"pixel_labels"}, {"window"})
 
 
 class Labelled(NamedTuple):
@@ -51,7 +52,7 @@ def arguments(forward: Callable[..., object], batch: object, labelled: bool = Tr
         ends_in_label = isinstance(inputs, Mapping) if len(required) == 1 else not isinstance(batch[1], type(inputs))
         if ends_in_label:
             return arguments(forward, inputs, labelled=False)
-    if len(batch) == 2 and _are_image_targets(batch[1]):
+    if len(batch) == 2 and len(required) <= 1 and _are_image_targets(batch[1]):
         return (batch[0],), {}
     if not named:  # forward(*inputs) takes them all, but for a trailing vector of class indices.
         return tuple(batch[:-1] if len(batch) > 1 and _is_label(batch[-1]) else batch), {}
@@ -113,23 +114,26 @@ def labels_of(batch: object) -> Tensor | None:
 
 
 def targets_of(batch: object) -> Sequence[Mapping[str, Any]] | None:
-    """Return a dict for each image, if the batch ends in such a list or in integer masks [batch, height, width]."""
+    """Return a dict for each image, if the batch ends in such a list or in masks of whole numbers."""
     last = batch[-1] if isinstance(batch, tuple | list) and len(batch) == 2 else None
-    if _are_image_targets(last):
+    if _are_dicts(last):
         return last
-    masks = to_device(last, None)
-    if isinstance(masks, Tensor) and not masks.is_floating_point():
-        masks = masks[:, 0] if masks.dim() == 4 and masks.shape[1] == 1 else masks
-        return [{"pixel_labels": each} for each in masks] if masks.dim() == 3 else None
-    return None
+    if not isinstance(masks := to_device(last, None), Tensor) or masks.dim() < 3 or masks.squeeze(1).dim() > 3:
+        return None
+    if masks.is_floating_point() and (masks % 1 != 0).any():
+        return None
+    return [{"pixel_labels": each} for each in masks.flatten(1, -2)]
 
 
 def _are_image_targets(value: object) -> bool:
-    return (
-        isinstance(value, list | tuple)
-        and all(isinstance(each, Mapping) for each in value)
-        and any(_TARGET_KEYS & each.keys() for each in value)
+    return _are_dicts(value) and (
+        all(each.keys() <= {"name"} for each in value)
+        or any(keys <= each.keys() for keys in _TARGET_KEYS for each in value)
     )
+
+
+def _are_dicts(value: object) -> TypeGuard[Sequence[Mapping[str, object]]]:
+    return isinstance(value, list | tuple) and len(value) > 0 and all(isinstance(each, Mapping) for each in value)
 
 
 def _is_label(value: object) -> bool:

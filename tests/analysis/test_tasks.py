@@ -175,6 +175,9 @@ def test_one_channel_with_padding_and_ignored_pixels(form):
     assert (figures["pixel_agreement"], figures["float_miou"]) == (90, 100)
     assert figures["miou_vs_float"] == pytest.approx(50 * (40 / 50 + 50 / 60))
     assert figures["quantized_miou"] == pytest.approx(50 * (30 / 40 + 50 / 60))
+    assert compared(PLAIN, (BLANK, (columns < 40).float()), exact, task="semantic").figures()["float_miou"] == 100
+    with pytest.raises(ConfigError, match="Divide them by 255"):
+        compared(PLAIN, (BLANK, 255 * (columns < 40)), exact, task="semantic").figures()
 
 
 def test_a_segmenter_is_known_by_its_labels_or_its_library():

@@ -101,8 +101,8 @@ def test_yolo_rows_as_people_keep_them(files, labels, caplog):
     targets = read(labels, files)[1]
     assert [each["labels"].tolist() for each in targets] == [[1, 0], [], []] and "1 of 3 images" in caplog.text
     torch.testing.assert_close(targets[0]["boxes"], torch.tensor([[8.0, 4, 24, 12], [20, 10, 60, 30]]))
-    (labels.parent / "data.yaml").write_text("names: [Cat, big_dog]")
-    names = {0: "N/A", 1: "big dog", 2: "N/A", 3: "cat"}
+    (labels.parent / "data.YAML").write_text("names: [Cafe\u0301, big_dog]", "utf-8")
+    names = {0: "N/A", 1: "big dog", 2: "N/A", 3: "caf\xe9"}
     assert read(labels, files, names=names, classes=4)[1][0]["labels"].tolist() == [1, 3]
 
 
@@ -154,6 +154,7 @@ def test_category_ids_are_not_indices(names, classes, expected, files, labels):
         ({}, {"file_name": "z.png"}, "labels no image"),
         ({"bbox": [0.1, 0.1, 0.5, 0.5]}, {}, "in pixels"),
         ({"bbox": None}, {}, "in pixels"),
+        ({"segmentation": {"size": [40, 80], "counts": [5.0, "9"]}}, {}, "do not add up"),
         ({"image_id": 8}, {}, "not listed"),
         ({"category_id": 2}, {}, "category 2"),
     ],

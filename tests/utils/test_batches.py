@@ -18,6 +18,8 @@ X, DENSE, LABELS, PADDING = torch.randn(4, 5, 3), torch.rand(4, 5, 3), torch.ara
         (lambda x, mask=None: 0, (X, PADDING), 2),
         (lambda x, prior=None: 0, (X, DENSE, LABELS), 2),
         (lambda x, lengths=None: 0, Labelled(X, LABELS), 1),
+        (lambda x, *args: 0, (X, [{}, {"boxes": DENSE, "labels": LABELS}]), 1),
+        (lambda x, prompts: 0, (X, [{"boxes": DENSE, "labels": LABELS}]), 2),
     ],
 )
 def test_items_that_can_only_be_one_thing(forward, batch, count):
@@ -27,7 +29,12 @@ def test_items_that_can_only_be_one_thing(forward, batch, count):
 
 @pytest.mark.parametrize(
     ("forward", "item"),
-    [(lambda x, prior=None: 0, DENSE), (lambda x, mask=None: 0, DENSE), (lambda x, lengths=None: 0, LABELS)],
+    [
+        (lambda x, prompts=None: 0, [{"boxes": DENSE}]),
+        (lambda x, prior=None: 0, DENSE),
+        (lambda x, mask=None: 0, DENSE),
+        (lambda x, lengths=None: 0, LABELS),
+    ],
 )
 def test_an_item_that_could_be_a_target_or_an_input_is_refused(forward, item):
     with pytest.raises(CalibrationError, match=r"could be a target.*dict"):

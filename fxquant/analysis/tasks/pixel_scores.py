@@ -35,7 +35,7 @@ class PixelScores:
     def __init__(self, task: Task, gallery: Gallery) -> None:
         self._task, self._gallery = task, gallery
         self._overlaps: dict[str, _Overlap] = defaultdict(_Overlap)
-        self._labelled = 0
+        self._labelled, self._values = 0, set[int]()
 
     def add(self, scene: Scene, exact: Tensor, quantized: Tensor) -> None:
         before, after = (scene.inside(self._checked(each)) for each in (exact, quantized))
@@ -50,7 +50,7 @@ class PixelScores:
                 )
             self._overlaps["float_miou"].add(labels[counted], before[counted])
             self._overlaps["quantized_miou"].add(labels[counted], after[counted])
-            self._labelled += 1
+            self._labelled, self._values = self._labelled + 1, self._values | set(labels.unique().tolist())
         changed = float((before != after).float().mean())
 
         def draw() -> Picture:
@@ -68,6 +68,8 @@ class PixelScores:
         return classes.long().cpu()
 
     def figures(self) -> dict[str, object]:
+        if self._task.classes == 2 and IGNORED in self._values and 1 not in self._values:
+            raise ConfigError(f"The masks have no class 1, and pixels of {IGNORED} do not count. Divide them by 255.")
         found: dict[str, object] = {key: each.mean_iou for key, each in self._overlaps.items() if each.each}
         if (same := self._overlaps["miou_vs_float"]).each:
             found["pixel_agreement"] = 200 * same.both.total() / same.each.total()

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor, nn
 
 from fxquant.analysis.tasks import decoders
@@ -107,8 +108,9 @@ def _is_segmenter(task: Task, model: nn.Module, outputs: object, scenes: Sequenc
         return True
     if any(each.__module__.startswith("torchvision.models.segmentation") for each in type(model).__mro__):
         return True
-    labels = [scene.pixel_labels for scene in scenes if scene.pixel_labels is not None]
-    return bool(labels) and all(bool(((x < (task.classes or 0)) | (x == IGNORED)).all()) for x in labels)
+    masks = [torch.as_tensor(scene.target["pixel_labels"]) for scene in scenes if "pixel_labels" in scene.target]
+    highest = max((label for x in masks for label in x.unique().tolist() if label != IGNORED), default=0)
+    return 0 < highest < (task.classes or 0) and not any(x.is_floating_point() for x in masks)
 
 
 def hint(outputs: object, scenes: Sequence[Scene]) -> str | None:

@@ -1,6 +1,7 @@
 """The names of classes from a file, and which of a model's classes each class of the labels is."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
@@ -49,7 +50,7 @@ def by_name(theirs: Mapping[int, str], ours: Mapping[int, str]) -> dict[int, int
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]+", "", name).casefold()
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
 def class_indices(
@@ -73,7 +74,7 @@ def class_indices(
     if ours:
         unknown = [theirs[key] for key in sorted(set(used) - named.keys())]
         raise ConfigError(
-            f"'{source}' has {len(unknown)} classes that the model does not name, such as {unknown[:3]}. "
+            f"'{source}' has classes that the model does not name, such as {unknown[:3]}. "
             f"{_REMEDY} Or remove those labels."
         )
     has = f"its {count} classes" if count else "its classes"

@@ -47,7 +47,7 @@ class CocoLabels:
             yield
         except FxquantError:
             raise
-        except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+        except (OSError, ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
             cause = f"the key {error} is missing" if isinstance(error, KeyError) else error
             raise ConfigError(
                 f"Cannot read {what} of the labels '{self._path}': {cause}. Give COCO's JSON for detection, with "
@@ -86,7 +86,12 @@ def _corners(bbox: Sequence[float]) -> np.ndarray:
 def _mask(shape: Entry | Sequence[Sequence[float]] | None, sides: np.ndarray, frame: Frame) -> dict[str, object] | None:
     """Return a ``segmentation`` as run lengths at the input's size."""
     if isinstance(shape, Mapping):
-        packed = run_lengths.frPyObjects(shape, *shape["size"]) if isinstance(shape["counts"], list) else shape
+        size, packed = [int(side) for side in shape["size"]], shape
+        if isinstance(shape["counts"], list):
+            counts = [int(count) for count in shape["counts"]]
+            if sum(counts) != size[0] * size[1]:
+                raise ValueError(f"a mask's counts do not add up to its size {size}")
+            packed = run_lengths.frPyObjects({"size": size, "counts": counts}, *size)
         return run_lengths.encode(np.asfortranarray(frame.pixels(run_lengths.decode(packed), 0), np.uint8))
     outlines = [shape] if shape and np.isscalar(shape[0]) else shape or []
     polygons = [np.array(each, float).reshape(-1, 2) / sides for each in outlines]

@@ -75,7 +75,9 @@ def _object(row: np.ndarray, keypoints: bool) -> tuple[int, np.ndarray]:
 def open_yolo(folder: Path, files: Sequence[Path | None], names: Mapping[int, str], classes: int | None) -> YoloLabels:
     """Return the labels, with their classes matched by name if both the model and the data set have names."""
     description = _description(folder)
-    keypoints = description is not None and description.suffix != ".txt" and "kpt_shape" in read_yaml(description)
+    keypoints = (
+        description is not None and description.suffix.lower() != ".txt" and "kpt_shape" in read_yaml(description)
+    )
     labels = YoloLabels(files, keypoints)
     first_use = {label: files[n] for n in reversed(range(len(files))) for label, _ in labels.rows(n)}
     theirs = read_names(description) if description is not None and names else None
@@ -84,20 +86,22 @@ def open_yolo(folder: Path, files: Sequence[Path | None], names: Mapping[int, st
             known = f"'{description}' names {len(theirs)}" if theirs else f"the model has {classes}"
             raise ConfigError(f"'{file}' has the class {label}, and {known}. Number the classes from 0.")
     if description is None or not theirs:
+        logger.info("The class indices in '%s' are taken as the model's.", folder)
         return labels
     logger.info("The classes of the labels are matched to the model's by their names in '%s'.", description)
     return YoloLabels(files, keypoints, class_indices(theirs, first_use, names, classes, description))
 
 
+def _names_classes(file: Path) -> bool:
+    if file.suffix.lower() in (".yaml", ".yml") and file.is_file() and file.name[0] != ".":
+        return b"names" in file.read_bytes().replace(b"\0", b"") and "names" in read_yaml(file)  # It may be UTF-16.
+    return file.name.lower() == "classes.txt"
+
+
 def _description(folder: Path) -> Path | None:
     """Return the nearest file that names the classes: classes.txt or a YAML file, up to two folders above."""
     for place in (folder, *folder.resolve().parents[:2]):
-        found = [file for file in [place / "classes.txt"] if file.is_file()]
-        found += [
-            file
-            for file in sorted(place.glob("[!.]*.y*ml"))
-            if b"names" in file.read_bytes() and "names" in read_yaml(file)
-        ]
+        found = sorted(filter(_names_classes, place.glob("*")), key=lambda file: (file.suffix.lower(), file))
         if any(read_names(file) != read_names(found[0]) for file in found[1:]):
             raise ConfigError(
                 f"{', '.join(file.name for file in found)} in '{place}' name different classes. "
