@@ -100,10 +100,12 @@ def test_what_only_looks_like_a_task_is_not_one():
     enlarged = torch.rand(2, 3, 64, 128)
     for output in (corners, with_angle, with_keypoints, y[..., :-1], relative, enlarged, {"out": enlarged}):
         assert "task" not in compared(model, images, output).figures()
+    large = torch.cat([y[:, :2], y[:, 2:4] + 99, y[:, 4:]], 1)  # Each size is above its centre, as a corner would be.
+    assert compared(model, images, large).figures()["task"] == "yolo"
     assert "'semantic'" in compared(model, images, enlarged).notes()[0]
     assert not compared(model, images, enlarged, task="none").notes()
     assert "labels were not used" in compared(model, (images, targets), with_keypoints).notes()[0]
-    for task, output in (("yolo", with_keypoints), ("end-to-end", relative), ("detr", y), ("semantic", y[0])):
+    for task, output in (("yolo", with_angle), ("end-to-end", relative), ("detr", y), ("semantic", y[0])):
         with pytest.raises(ConfigError, match="are not that"):
             compared(model, images, output, task=task)
     with pytest.raises(ConfigError, match="Did you mean 'semantic'"):

@@ -13,6 +13,7 @@ from ruamel.yaml import YAML
 from torch import nn
 
 import fxquant
+from tests.detectors import Yolo, squares
 from tests.helpers import Residual, calibrated, export, lively, snr
 from tests.ptq.models import Transformer, smooth
 
@@ -25,6 +26,10 @@ CHECK = """<script>addEventListener("load", () => {
     images: [...document.images].map(each => each.naturalWidth), config: document.querySelector("#config")?.textContent,
     overflow: document.documentElement.scrollWidth - innerWidth, height: document.body.scrollHeight,
     requests: performance.getEntriesByType("resource").map(each => each.name)};
+  facts.boxes = [...document.querySelectorAll(".box")].map(box => {
+    const own = box.getBoundingClientRect(), all = box.parentNode.querySelector("img").getBoundingClientRect();
+    return [box.className, box.textContent, (own.left - all.left) / all.width, (own.bottom - all.top) / all.height];
+  });
   document.body.textContent = "FACTS" + JSON.stringify(facts) + "END";
 })</script>"""
 
@@ -53,6 +58,20 @@ def test_the_verdict_and_a_config_that_helps(tmp_path):
     assert facts["first"] == "conv" and len(facts["images"]) == 5 and all(facts["images"]) and not facts["requests"]
     better = calibrated(model, "onnxruntime", YAML(typ="safe").load(facts["config"]), smooth(64))
     assert snr(model(x), better(x)) > figures["snr_db"] + 6
+
+
+def test_lost_boxes_are_drawn_where_they_are(tmp_path):
+    model, (images, targets) = Yolo(), squares(3)
+    blind = calibrated(model, "onnxruntime", batch=images / 10)  # It clips the bright squares away.
+    targets[2] |= {"name": HOSTILE, "window": [0, 0, 64, float(targets[2]["boxes"][0, 3])]}
+    summary = fxquant.report(model, blind, [(images[2:], targets[2:])], tmp_path / "r.html")
+    assert (summary.figures["kept_boxes"], summary.figures["most_changed"]) == (0, [HOSTILE])
+    facts = in_browser(summary.path)
+    assert [box[0] for box in facts["boxes"]] == ["box lost", "box float"] and "<b>blue</b> 0.9" in facts["boxes"][0][1]
+    assert facts["boxes"][0][2:] == pytest.approx([targets[2]["boxes"][0, 0].item() / 64, 1], abs=0.01)
+    assert (
+        facts["images"][:2] == [64, 64] and facts["title"] != "1" and facts["overflow"] <= 0 and not facts["requests"]
+    )
 
 
 def test_work_counts_attention_and_a_foreign_file_does_not_verify(tmp_path):

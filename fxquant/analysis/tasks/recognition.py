@@ -16,7 +16,7 @@ from fxquant.errors import ConfigError, unknown
 
 Choice = Task | Decode | str | None
 FORMS = {
-    "yolo": "[batch, 4 + classes, boxes], with boxes in pixels and scores in 0..1",
+    "yolo": "[batch, 4 + classes, boxes], with boxes in pixels and a score in 0..1 for each of the model's classes",
     "end-to-end": "[batch, boxes, 6], with two corners in pixels, a score in 0..1 and a class",
     "detr": "logits [batch, queries, classes + 1] and boxes [batch, queries, 4] in 0..1",
     "detr-sigmoid": "logits [batch, queries, classes] and boxes [batch, queries, 4] in 0..1",
@@ -43,13 +43,13 @@ def choose_task(choice: Choice, model: nn.Module, outputs: object, scenes: Seque
             "Give a tensor [batch, channels, height, width], or a list of images."
         )
     if choice is None:
-        sure = (task for task in fitting_tasks(outputs) if _is_sure(task, model, outputs, scenes))
+        sure = (task for task in fitting_tasks(model, outputs) if _is_sure(task, model, outputs, scenes))
         return next((replace(task, recognized=True) for task in sure), None)
     if isinstance(choice, Task):
         return choice
     if not isinstance(choice, str):
         return Task(getattr(choice, "__name__", type(choice).__name__), choice)
-    if (task := next((task for task in fitting_tasks(outputs) if task.name == choice), None)) is None:
+    if (task := next((task for task in fitting_tasks(model, outputs) if task.name == choice), None)) is None:
         raise ConfigError(
             f"The task {choice!r} reads {FORMS[choice]}. The model's outputs, of the shapes "
             f"{decoders.shapes_of(outputs)}, are not that. Name another task, or give a function that decodes them."
@@ -57,7 +57,7 @@ def choose_task(choice: Choice, model: nn.Module, outputs: object, scenes: Seque
     return task
 
 
-def fitting_tasks(outputs: object) -> list[Task]:
+def fitting_tasks(model: nn.Module, outputs: object) -> list[Task]:
     """Return the tasks whose form ``outputs`` have."""
     if decoders.is_list_of_detections(outputs):
         return [Task("torchvision", decoders.torchvision, 0.5, ranked=True)]
@@ -68,12 +68,20 @@ def fitting_tasks(outputs: object) -> list[Task]:
         tasks += [Task("detr-sigmoid", decoders.detr_sigmoid, 0.5, classes, relative=True)]
     if decoders.has_rows_of_boxes(y):
         tasks.append(Task("end-to-end", decoders.end_to_end, ranked=True))
-    if y.dim() == 3 and y.shape[1] > 4 and decoders.are_shares(y[:, 4:]) and not decoders.are_shares(y[:, :2]):
+    if _has_columns_of_boxes(y, getattr(model, "names", None)):
         tasks.append(Task("yolo", decoders.yolo, classes=y.shape[1] - 4))
     if maps.dim() == 4:
         decode = functools.partial(decoders.semantic, threshold=0.5 * decoders.are_shares(maps))
         tasks.append(Task("semantic", decode, classes=max(2, maps.shape[1])))
     return tasks
+
+
+def _has_columns_of_boxes(y: Tensor, names: object) -> bool:
+    if y.dim() != 3 or y.shape[1] <= 4:
+        return False
+    if isinstance(names, dict | list) and len(names) != y.shape[1] - 4:  # An angle may lie in 0..1 as a score does.
+        return False
+    return decoders.are_shares(y[:, 4:]) and not decoders.are_shares(y[:, :2])
 
 
 def _is_sure(task: Task, model: nn.Module, outputs: object, scenes: Sequence[Scene]) -> bool:
@@ -90,15 +98,17 @@ def _is_sure(task: Task, model: nn.Module, outputs: object, scenes: Sequence[Sce
     if task.name == "end-to-end":
         found = y[y[..., 4] > 0]
         return len(found) > 0 and bool((found[:, 2:4] > found[:, :2]).float().mean() > 0.95)
-    names = getattr(model, "names", None)  # An angle or a keypoint may lie in 0..1 as a score does.
-    return _covers_a_grid(y, scenes[0].size) and (not isinstance(names, dict | list) or len(names) == task.classes)
+    return _covers_a_grid(y, scenes[0].size)
 
 
 def _covers_a_grid(y: Tensor, size: Size) -> bool:
     """Return whether there are one or three boxes for each cell of the usual levels, as centres and sizes."""
     cells = [sum(math.prod(-(-side // stride) for side in size) for stride in strides) for strides in _STRIDES]
     counts = map(math.prod, itertools.product(cells, (1, 3)))
-    are_corners = (y[:, 2:4] > y[:, :2]).float().mean() > 0.95
+    # Two corners are in order, and the points halfway between them are spread around the middle of the image.
+    first, second, middle = y[:, :2], y[:, 2:4], y.new_tensor(size[::-1]) / 2
+    offsets = [(each.mean((0, 2)) - middle).norm() for each in (first, (first + second) / 2)]
+    are_corners = (second > first).float().mean() > 0.95 and offsets[1] < offsets[0]
     return y.shape[2] in counts and not are_corners
 
 
@@ -113,10 +123,10 @@ def _is_segmenter(task: Task, model: nn.Module, outputs: object, scenes: Sequenc
     return 0 < highest < (task.classes or 0) and not any(x.is_floating_point() for x in masks)
 
 
-def hint(outputs: object, scenes: Sequence[Scene]) -> str | None:
+def hint(model: nn.Module, outputs: object, scenes: Sequence[Scene]) -> str | None:
     """Return a sentence that names the tasks which could be meant, where none was sure."""
     is_map = decoders.main_output(outputs, "out", "logits").dim() == 4
-    names = [task.name for task in fitting_tasks(outputs) if scenes and (task.name != "semantic" or is_map)]
+    names = [task.name for task in fitting_tasks(model, outputs) if scenes and (task.name != "semantic" or is_map)]
     if not names:
         return None
     what = "a segmenter" if names == ["semantic"] else "a detector"

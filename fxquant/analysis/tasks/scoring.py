@@ -59,7 +59,7 @@ class TaskScores:
 
     def _start(self, exact: object, scenes: Sequence[Scene]) -> None:
         self._started, self.task = True, choose_task(self._choice, self._model, exact, scenes)
-        if self.task is None and (note := hint(exact, scenes)):
+        if self.task is None and (note := hint(self._model, exact, scenes)):
             self._notes[note] = None
         if self.task is not None and self._confidence is not None:
             self.task = replace(self.task, confidence=self._confidence)
