@@ -14,6 +14,7 @@ from torch.nn.utils import parametrize
 
 from fxquant.utils.closures import rebound
 from fxquant.utils.exporters import call_exported, is_newly_exported
+from fxquant.utils.own_fusion import fusion_overrides
 
 CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 MODULE_STATE = frozenset(vars(nn.Module()))
@@ -221,7 +222,10 @@ def _extended_class(mixin: Any, base: Any, methods: tuple[str, ...]) -> type:
     members |= {"__init__": functools.wraps(original.__init__)(construct)} | {name: method(name) for name in methods}
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
     bases = (base,) if issubclass(base, mixin) else (mixin, base)
-    return type(base)(base.__name__, bases, members | names)
+    extended = type(base)(base.__name__, bases, members | names)
+    for name, override in fusion_overrides(original).items():  # Last, since a mixin may wrap the methods of its base.
+        setattr(extended, name, override)
+    return extended
 
 
 def _as_checkpoint(module: nn.Module) -> tuple[object, ...] | None:
