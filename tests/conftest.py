@@ -1,4 +1,6 @@
 import functools
+import os
+import tempfile
 
 import pytest
 import torch
@@ -7,6 +9,9 @@ from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from fxquant.accel.compiler import Kernel
 
+# Ultralytics reads these when it is imported. It then stays off the network, and away from the user's settings.
+_YOLO_SETTINGS = tempfile.TemporaryDirectory(prefix="fxquant-yolo-")
+os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_CONFIG_DIR=_YOLO_SETTINGS.name)
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 # torch builds its table of operators anew for each export, which is half the time of a small one.

@@ -104,7 +104,7 @@ def test_the_distributed_example(tmp_path):
     assert float(re.search(r"accuracy ([\d.]+)", output)[1]) > 85 and "Verified" in output
 
 
-LAYERS = """cli | mix_precision tools utils.profiling utils.state | api
+LAYERS = """cli | integrations mix_precision tools utils.profiling utils.state | api
     | prepare_by_platform convert_deploy advanced_ptq
     | accel | analysis training | ptq | deploy | runtime | custom_quantizer | graph | nn | fake_quantize | observer
     | config | scheme | formats fusion_rules dla_rules | kinds utils | errors"""

@@ -5,11 +5,12 @@ import importlib.util
 
 import typer
 
-from fxquant.cli.options import Bench, Build, Command, Plan, Prove, Quantize, Verify
+from fxquant.cli.options import Bench, Build, Command, ModelCommand, Plan, Prove, Quantize, Verify
 from fxquant.cli.output import Result, run
 from fxquant.errors import ConfigError
 
 _WITHOUT_TORCH = ("build", "prove")  # Each has a module of its own.
+_FOR_YOLO = ("end2end", "nms", "run_code")
 
 
 def _call(options: Command) -> Result:
@@ -17,8 +18,12 @@ def _call(options: Command) -> Result:
     command = type(options).__name__.lower()
     if command not in _WITHOUT_TORCH and importlib.util.find_spec("torch") is None:
         raise ConfigError(f"'fxquant {command}' needs torch. Install fxquant with all its dependencies.")
-    module = importlib.import_module(f"fxquant.cli.{command}" if command in _WITHOUT_TORCH else "fxquant.cli.commands")
-    return getattr(module, command)(options)
+    module = command
+    if isinstance(options, ModelCommand):
+        module = "yolo" if options.is_checkpoint else "commands"
+        if not options.is_checkpoint and (given := [name for name in _FOR_YOLO if getattr(options, name, False)]):
+            raise ConfigError(f"--{given[0].replace('_', '-')} is for an Ultralytics checkpoint. Leave it out.")
+    return getattr(importlib.import_module(f"fxquant.cli.{module}"), command)(options)
 
 
 app = typer.Typer(

@@ -19,6 +19,7 @@ def build(options: Build) -> Result:
         fp16=options.fp16,
         dla_core=options.dla_core,
         compute_capability=options.compute_capability or None,
+        header=options.header,
     )
     float_layers = [layer.name for layer in report.float_weighted_layers]
     return Result(str(report), dataclasses.asdict(report) | {"float_layers": float_layers})

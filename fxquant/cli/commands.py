@@ -2,7 +2,8 @@
 
 import dataclasses
 import shlex
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -19,7 +20,7 @@ from fxquant.cli.models import explained, load_model
 from fxquant.cli.options import Bench, ImageOptions, Plan, Quantize, Verify
 from fxquant.cli.output import Result
 from fxquant.cli.settings import read_config
-from fxquant.convert_deploy import convert_deploy, deploy_any_batch
+from fxquant.convert_deploy import DeployResult, convert_deploy, deploy_any_batch
 from fxquant.deploy.export.interface import example_inputs_of
 from fxquant.deploy.file_set import earlier_files
 from fxquant.errors import ConfigError
@@ -32,13 +33,22 @@ from fxquant.utils.progress import with_progress
 _PROOF_EXAMPLES = 6  # Besides those of the example.
 
 
+class _Examples(Protocol):
+    @property
+    def count(self) -> int: ...
+
+    def inputs(self, count: int) -> object: ...
+
+    def __iter__(self) -> Iterator[object]: ...
+
+
 def _try(model: nn.Module, batch: object) -> object:
     with explained("The model fails on the data", "Check --size, and the layout of arrays."), torch.no_grad():
         return run_batch(model, batch)
 
 
 def quantize(options: Quantize) -> Result:
-    backend, config = fxquant.get_backend(options.backend), read_config(options)
+    backend, config = fxquant.get_backend(options.backend or "tensorrt"), read_config(options)
     check_file_name(options.name)
     release_of(options.tensorrt_version)
     model, defaults = load_model(options.model, options.weights, options.classes)
@@ -64,23 +74,33 @@ def quantize(options: Quantize) -> Result:
         page = folder / f"{options.name}_report.html"
         summary = fxquant.report(model, quantized, evaluation, page, exported=exported, title=options.model)
         files = [str(options.out / file.name) for file in sorted(folder.iterdir())]
+    return quantize_result(options, quantized, exported, summary, files, calibration.count)
+
+
+def quantize_result(
+    options: Quantize, quantized: nn.Module, exported: DeployResult, summary: Summary, files: list[str], calibrated: int
+) -> Result:
     commands = [f"Build the {route} route in that folder: {line}" for route, line in exported.commands.items()]
     commands += [
         f"Copy that folder to the device, and run: fxquant prove {shlex.quote(exported.onnx.name)}"
     ] * options.proof
     text = [f"{summary.heading()} that were not used for calibration", *str(summary).split("\n")[1:], ""]
-    data = {**summary.figures, "calibration_examples": calibration.count, "files": files, "commands": exported.commands}
+    data = {**summary.figures, "calibration_examples": calibrated, "files": files, "commands": exported.commands}
     data["accuracy"] = fxquant.get_accuracy(quantized)
     return Result("\n".join([*text, *(f"Wrote {file}" for file in files), *commands]), data)
 
 
 def plan(options: Plan) -> Result:
     config = with_ptq_defaults(read_config(options))
-    model, defaults = load_model(options.model, None, options.classes, pretrained=False)
+    model, defaults = load_model(options.model, options.weights, options.classes, pretrained=False)
     example = None
     if options.size or defaults:  # One run shows the products of untraced code too.
         _try(model, example := torch.zeros(1, *Preprocessing.choose(defaults, ImageOptions(size=options.size)).shape))
-    found = fxquant.get_plan(prepare_by_platform(model, options.backend, config, example_inputs=example))
+    return plan_result(prepare_by_platform(model, options.backend or "tensorrt", config, example_inputs=example))
+
+
+def plan_result(prepared: nn.Module) -> Result:
+    found = fxquant.get_plan(prepared)
     layers = [
         {"name": op.name, "kind": op.kind and op.kind.value, "float_because": op.reason}
         | {role: each and str(each.scheme) for role, each in (("weight", op.weight), ("input", op.activation))}
@@ -92,6 +112,10 @@ def plan(options: Plan) -> Result:
 
 def verify(options: Verify) -> Result:
     model, _ = load_model(options.model, None, options.classes, pretrained=False)
+    return verify_result(options, model)
+
+
+def verify_result(options: Verify, model: nn.Module) -> Result:
     quantized = fxquant.load(model, options.checkpoint or options.onnx.with_suffix(".safetensors"))
     outcome = fxquant.verify(quantized, options.onnx)
     return Result("\n".join([str(outcome), *outcome.notes]), dataclasses.asdict(outcome))
@@ -101,19 +125,24 @@ def bench(options: Bench) -> Result:
     if options.labels and not options.data:
         raise ConfigError("--labels needs --data.")
     model, defaults = load_model(options.model, options.weights, options.classes, pretrained=bool(options.data))
+    examples = None
+    if options.data:
+        examples = open_data(options.data, options, model, defaults).some(options.evaluation)
+        examples.check_labels(_try(model, examples.inputs(1)), bool(options.labels))
+    return bench_result(options, model, examples, Comparison(model))
+
+
+def bench_result(options: Bench, model: nn.Module, examples: _Examples | None, comparison: Comparison) -> Result:
     deployed = Deployment(model, options.onnx, options.runtime)
     figures: dict[str, Any] = {"runtime": options.runtime}
-    if options.data:
-        examples, comparison = (
-            open_data(options.data, options, model, defaults).some(options.evaluation),
-            Comparison(model),
-        )
-        examples.check_labels(_try(model, example := examples.inputs(1)), bool(options.labels))
-        check_batch(model, example, options.batch)
+    notes: list[str] = []
+    if examples is not None:
+        check_batch(model, example := examples.inputs(1), options.batch)
         for batch in with_progress(examples, "Comparing with float"):
             with torch.no_grad():
                 comparison.add(batch, exact := run_batch(model, batch), deployed(batch, exact))
         figures |= comparison.figures() | {"examples": examples.count}
+        notes = comparison.notes()
     else:
         _try(model, example := tuple(example_inputs_of(options.onnx).values()))
         check_batch(model, deployed.example(example, 1), options.batch)
@@ -121,4 +150,4 @@ def bench(options: Bench) -> Result:
     kernels = [layer for layer in deployed.runner.layers() if layer.weighted]
     figures |= {"int8_layers": sum(layer.precision == "int8" for layer in kernels), "layers": len(kernels)}
     note = f"{figures['int8_layers']} of {len(kernels)} convolutions and matrix products ran in INT8."
-    return Result(str(Summary(options.model, figures, (note,))), figures)
+    return Result(str(Summary(options.model, figures, (*notes, note))), figures)

@@ -15,7 +15,9 @@ _Weights = Annotated[Path | None, Option(help="A safetensors file or a state dic
 _Shapes = Annotated[list[str] | None, Option(help="A dynamic input, as x=1x3x64x64,8x3x64x64,32x3x64x64.")]
 _TimingCache = Annotated[Path | None, Option(help="A file of kernel timings to read and update.")]
 _DlaCore = Annotated[int | None, Option(help="Build for this DLA core of a Jetson.")]
-_DATA = "A folder of images at any depth, or a .npy or .npz file."
+_End2End = Annotated[bool, Option("--end2end", help="Take the head of a YOLO26 checkpoint that needs no NMS.")]
+_MODEL = "timm:NAME, torchvision:NAME, file.py:factory, or an Ultralytics checkpoint such as best.pt."
+_DATA = "A folder of images at any depth, a .npy or .npz file, or the data.yaml of an Ultralytics checkpoint."
 
 
 @dataclass(kw_only=True)
@@ -25,13 +27,21 @@ class Command:
 
 @dataclass(kw_only=True)
 class ModelCommand(Command):
-    model: Annotated[str, Argument(help="timm:NAME, torchvision:NAME or file.py:factory.", show_default=False)]
+    model: Annotated[str, Argument(help=_MODEL, show_default=False)]
     classes: Annotated[int | None, Option(min=1, help="num_classes, for weights with a head of their own.")] = None
+    run_code: Annotated[bool, Option("--run-code", help="Unpickle a .pt model freely, which runs code in it.")] = False
+
+    @property
+    def is_checkpoint(self) -> bool:
+        """Whether the model is a checkpoint of Ultralytics."""
+        return self.model.lower().endswith(".pt")
 
 
 @dataclass(kw_only=True)
 class ConfigOptions:
-    backend: Annotated[str, Option(help="tensorrt, onnxruntime, openvino or another backend.")] = "tensorrt"
+    backend: Annotated[str | None, Option(help="tensorrt, onnxruntime, openvino or another.  [default: tensorrt]")] = (
+        None
+    )
     config: Annotated[Path | None, Option(help="A YAML file with the keys of the Python config.")] = None
     weight_bits: Annotated[int | None, Option(help="The width of weights.  [default: the backend's]")] = None
     activation_bits: Annotated[int | None, Option(help="The width of activations.  [default: the backend's]")] = None
@@ -57,10 +67,14 @@ class Quantize(ImageOptions, ConfigOptions, ModelCommand):
     evaluation: Annotated[int, Option(min=1, help="The most other examples to measure on.")] = 200
     out: Annotated[Path, Option(help="The folder to write into.")] = Path("out")
     name: Annotated[str, Option(help="What the files are named after.")] = "model"
-    batch: Annotated[int | None, Option(min=1, help="Fix the batch size of the export.  [default: dynamic]")] = None
+    batch: Annotated[
+        int | None, Option(min=1, help="Fix the batch size of the export.  [default: dynamic; YOLO: 1]")
+    ] = None
     fp16: Annotated[
         bool | None, Option("--fp16/--no-fp16", help="Compute in FP16 what is not quantized.  [default: for TensorRT]")
     ] = None
+    end2end: _End2End = False
+    nms: Annotated[bool, Option("--nms", help="Put NMS into the export of an Ultralytics checkpoint.")] = False
     proof: Annotated[bool, Option("--proof", help="Write the files that 'fxquant prove' needs on the device.")] = False
     opset: Annotated[int | None, Option(help="The ONNX opset.  [default: 17 where possible]")] = None
     tensorrt_version: Annotated[str, Option(help="The TensorRT that will read the files, as 8.6, 11 or rtx.")] = (
@@ -73,6 +87,8 @@ class Plan(ConfigOptions, ModelCommand):
     """Show what will be quantized, and why not the rest."""
 
     size: _Size = None
+    weights: _Weights = None
+    end2end: _End2End = False
 
 
 @dataclass(kw_only=True)
@@ -90,6 +106,7 @@ class Build(Command):
     ] = None
     dla_core: _DlaCore = None
     compute_capability: Annotated[list[str] | None, Option(help="A target GPU, as 8.9. TensorRT-RTX only.")] = None
+    header: Annotated[bool, Option(help="Start a YOLO model's engine with the metadata that Ultralytics reads.")] = True
 
 
 @dataclass(kw_only=True)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from fxquant.errors import ConfigError, EngineError
 from fxquant.runtime.build_mode import BuildJob
+from fxquant.runtime.engine_header import header_for
 from fxquant.runtime.onnx_files import check_outputs, existing_model, load_model
 from fxquant.runtime.profiles import Shapes, parse_profiles
 from fxquant.runtime.report import EngineReport
@@ -37,6 +38,7 @@ def build_engine(
     library: str | None = None,
     dla_core: int | None = None,
     gpu_fallback: bool = True,
+    header: bool = True,
 ) -> EngineReport:
     """Build an engine in a separate process, so that a crash is an `EngineError`. A failure changes no file.
 
@@ -54,6 +56,8 @@ def build_engine(
         library: "tensorrt" or "tensorrt_rtx". By default the first that can be imported.
         dla_core: Build for this DLA core of a Jetson. On TensorRT 10 it needs ``table``.
         gpu_fallback: Whether the layers that the DLA cannot run may run on the GPU.
+        header: Whether the engine of a model with Ultralytics' metadata starts with that, as Ultralytics expects.
+            TensorRT itself reads only an engine without it.
     """
     model, engine = existing_model(onnx_path), Path(engine_path)
     timings = None if timing_cache is None else Path(timing_cache)
@@ -76,7 +80,7 @@ def build_engine(
             profiles=profiles,
             old_timings=timings.read_bytes() if timings and timings.is_file() else b"",
             new_timings=stack.enter_context(staged(timings.parent)) / timings.name if timings else None,
-            fp16=(table is not None and _asks_for_fp16(model)) if fp16 is None else fp16,
+            fp16=(table is not None and _metadata(model).get(FP16_KEY) == "true") if fp16 is None else fp16,
             workspace=workspace,
             targets=_targets(compute_capability),
             library=library,
@@ -84,6 +88,8 @@ def build_engine(
             gpu_fallback=gpu_fallback,
         )
         report = replace(_run(job), path=engine)
+        if header and (start := header_for(_metadata(model), dla_core)):
+            job.engine.write_bytes(start + job.engine.read_bytes())
     warn_unmatched(report.unmatched)
     if report.weighted_layers and report.float_weighted_layers == report.weighted_layers:
         logger.warning(
@@ -96,10 +102,8 @@ def build_engine(
     return report
 
 
-def _asks_for_fp16(path: Path) -> bool:
-    """Return whether a table's float model was exported for FP16. A Q/DQ model says so by its types."""
-    metadata = load_model(path, external_weights=False).metadata_props
-    return any((entry.key, entry.value) == (FP16_KEY, "true") for entry in metadata)
+def _metadata(path: Path) -> dict[str, str]:
+    return {entry.key: entry.value for entry in load_model(path, external_weights=False).metadata_props}
 
 
 def _targets(given: str | int | Sequence[str | int] | None) -> tuple[str, ...]:

@@ -16,6 +16,7 @@ import onnx
 from fxquant.errors import ConfigError, EngineError
 from fxquant.runtime.cache import Build, cached, model_digest
 from fxquant.runtime.engine import build_engine
+from fxquant.runtime.engine_header import without_header
 from fxquant.runtime.engine_layers import layers_from_records
 from fxquant.runtime.loading import load_plugins, load_runtime, load_tensorrt, runtime_errors
 from fxquant.runtime.onnx_files import ModelSource
@@ -91,7 +92,7 @@ class TensorRtRunner(Runner):
         built = built or cached_engine(model, trt, gpu, dla_core=dla_core, **options)
         self._layers = built.layers
         with self._explained("load", "Build the engine on this GPU, with this release of TensorRT."), self._on_gpu():
-            self._open(built.binary, dla_core)
+            self._open(without_header(built.binary), dla_core)
 
     def layers(self) -> tuple[Layer, ...]:
         """Return the engine's kernels. An engine file lists them only if it was built with detailed profiling."""
