@@ -23,7 +23,11 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+# The samples for Ultralytics need a checkpoint and a dataset, and run in tests/integrations.
+WITH_SAMPLES = [page for page in PAGES if blocks(page, "python") and page.stem != "ultralytics"]
+
+
+@pytest.mark.parametrize("page", WITH_SAMPLES, ids=lambda page: page.name)
 def test_python_samples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("FXQUANT_CACHE", str(tmp_path / "cache"))
