@@ -31,6 +31,7 @@ _NAMES = {
     "utils.lowering": "set_acceleration set_kernel_mode",
     "ptq": "calibrate correct_bias equalize round_weights search_ranges",
     "runtime": "build_engine compile_aot prove replay_table table_to_qdq",
+    "runtime.nms": "NMS",
     "scheme": "QuantizeScheme",
     "training": "Distillation convert_merge_bn freeze_at freeze_bn parameter_groups reestimate_bn",
     "nn.switches": "disable_all enable_all enable_calibration enable_calibration_quantization "

@@ -19,14 +19,16 @@ from fxquant.deploy.export.state import with_state
 from fxquant.deploy.export.tracing import Export, export_marked
 from fxquant.deploy.file_set import QLINEAR_COPY, earlier_files, list_files
 from fxquant.deploy.half import HalfRequest, with_half
+from fxquant.deploy.nms import append_nms, check_layout, check_nms
 from fxquant.deploy.passes.attention import count_unfused
 from fxquant.deploy.passes.deconv import PerTensorDeconvPass
 from fxquant.deploy.proof import ProofInputs, given_inputs, write_proof
 from fxquant.deploy.verification.verify import Verification, check_float_model, verify_call
 from fxquant.deploy.writers.graphs import qdq_graph
 from fxquant.deploy.writers.job import WRITERS, Job
-from fxquant.errors import ExportError, VerificationError, unknown
+from fxquant.errors import ConfigError, ExportError, VerificationError, unknown
 from fxquant.nn.parts import standalone
+from fxquant.runtime.nms import NMS
 from fxquant.runtime.onnx_files import save_model
 from fxquant.runtime.releases import DEFAULT_VERSION, release_of
 from fxquant.training import convert_merge_bn
@@ -99,6 +101,8 @@ def convert_deploy(
     verify: bool = True,
     float_model: nn.Module | None = None,
     proof: ProofInputs = False,
+    nms: NMS | None = None,
+    metadata: Mapping[str, str] | None = None,
     **unexpected: object,
 ) -> DeployResult:
     """Write ``<model_name>.onnx``, the Q/DQ graph that computes what ``model`` simulates, and the backend's files.
@@ -108,9 +112,9 @@ def convert_deploy(
     than ``forward``. With ``fp16``, the default for TensorRT, what is not quantized computes in FP16 where that is
     safe. Unless ``verify`` is False, the files are checked against the simulation, also on other values and sizes, and
     measured against ``float_model`` or else against ``model`` with quantization off. ``proof`` adds the files with
-    which `prove` checks the export on its device: True takes the example, and a list of batches adds those. The model
-    is not changed. The files replace all those of an earlier export of that name, and a failure leaves these as they
-    were.
+    which `prove` checks the export on its device: True takes the example, and a list of batches adds those. ``nms``
+    appends non-maximum suppression to a detector, and ``metadata`` goes into each ONNX file. The model is not changed.
+    The files replace all those of an earlier export of that name, and a failure leaves these as they were.
     """
     for name in unexpected:
         raise unknown("argument of convert_deploy", name, inspect.unwrap(convert_deploy).__kwdefaults__ or ())
@@ -126,6 +130,8 @@ def convert_deploy(
             raise unknown("writer", name, WRITERS)
     request = HalfRequest.of(fp16, backend, release := release_of(tensorrt_version), opset)
     check_float_model(float_model)
+    check_nms(nms, backend)
+    _check_metadata(metadata)
 
     model = standalone(model)
     call = with_state(model, ExampleCall.build(model, input_shape_dict, dummy_input, input_names, method))
@@ -139,6 +145,9 @@ def convert_deploy(
         default_opset=request.default_opset,
         verified=verify,
     )
+    if nms:
+        check_layout(nms, model, call, export.marked)
+    export.marked.model.metadata_props.update(metadata or {})
     exact = qdq_graph(export.marked, backend)
     fitted = exact if release.deconv_per_channel else PerTensorDeconvPass()(exact.clone()).model
     half = with_half(request, fitted, export.marked, call.inputs)
@@ -147,6 +156,8 @@ def convert_deploy(
         save_model(half.model, job.path(f"{backend.qdq_suffix}.onnx"))
         for name in backend.writers:
             WRITERS[name](job)
+        if nms:
+            append_nms(nms, folder, release)
         list_files(path := job.path(".onnx"))
         if deploy_to_qlinear and path.name != QLINEAR_COPY:
             shutil.copyfile(path, folder / QLINEAR_COPY)
@@ -161,6 +172,16 @@ def convert_deploy(
     for note in notes:
         logger.warning(note)
     return DeployResult(Path(output_path, path.name), files, job.commands, notes, verification, export.interface.state)
+
+
+def _check_metadata(metadata: Mapping[str, str] | None) -> None:
+    if metadata is not None and not isinstance(metadata, Mapping):
+        raise ConfigError(f"metadata must be a dict of strings, not {metadata!r}.")
+    for key, value in (metadata or {}).items():
+        if not (isinstance(key, str) and isinstance(value, str)) or key.startswith("fxquant."):
+            raise ConfigError(
+                f"metadata takes strings, and no key that starts with 'fxquant.', not {key!r}: {value!r}."
+            )
 
 
 def _notes(call: ExampleCall, export: Export, verification: Verification | None, backend: Backend) -> Iterator[str]:

@@ -10,11 +10,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
+from fxquant.deploy.traced_nodes import traced_as
 from fxquant.errors import ExportError
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.nn import QuantizedLayer
@@ -26,6 +28,7 @@ from fxquant.scheme import Grid
 from fxquant.utils.modules import join
 
 DOMAIN = "fxquant"
+_STAND_IN = "Selu"  # It keeps a shape and has two attributes. No model's own has a negative gamma.
 
 
 class Role(enum.Enum):
@@ -103,7 +106,7 @@ class Recorder:
 
     def _mark(self, name: str, x: Tensor) -> Tensor:
         self._marks[name] += 1
-        return _node(self._numbers[name][0], x.shape, x, call=self._marks[name] - 1) if name in self._numbers else x
+        return _node(self._numbers[name][0], x, call=self._marks[name] - 1) if name in self._numbers else x
 
     def _activation(
         self, name: str, quantizer: FakeQuantize, own: Callable[..., object], x: object, on_grid: bool = False
@@ -136,7 +139,7 @@ class Recorder:
             recorded, numbers = next(self._replay, ("", []))
             if recorded != name:
                 raise ExportError(f"The model takes another path under torch.export, from {name!r} on.")
-            weight, bias = (None if n is None else _node(n, self.markers[n].value.shape) for n in numbers)  # type: ignore[union-attr]
+            weight, bias = (None if n is None else _node(n, self.markers[n].value, False) for n in numbers)  # type: ignore[arg-type]
             return Operands(weight, bias)  # type: ignore[arg-type]
         require_calibrated_weight(name, layer)
         made = compute(*args, **kwargs)
@@ -174,10 +177,30 @@ def call_name(name: str, call: int) -> str:
     return f"{name}.call{call}" if call else name
 
 
-def _node(number: int, shape: torch.Size, *inputs: Tensor, call: int = 0) -> Tensor:
-    return torch.onnx.ops.symbolic(
-        f"{DOMAIN}::Marker", inputs, {"number": number, "call": call}, dtype=torch.float32, shape=shape, version=1
-    )
+def _node(number: int, x: Tensor, is_read: bool = True, call: int = 0) -> Tensor:
+    """Leave the node of a marker that stands for ``x``. A weight or a bias is not read, as the marker holds it."""
+    if not torch.jit.is_tracing():
+        attributes = {"number": number, "call": call}
+        return torch.onnx.ops.symbolic(
+            f"{DOMAIN}::Marker", [x] * is_read, attributes, dtype=torch.float32, shape=x.shape, version=1
+        )
+
+    # The TorchScript exporter would give a node of another domain the example's sizes, and make constants of them.
+    def write(graph: Any, value: object) -> object:
+        return graph.op(_STAND_IN, value, alpha_f=number, gamma_f=-2 - call if is_read else -1)
+
+    return traced_as(write, torch.clone, x)
+
+
+def replace_stand_ins(model: ir.Model) -> None:
+    """Turn the nodes that stand for markers in a TorchScript trace into marker nodes."""
+    for node in model.graph:
+        if node.op_type == _STAND_IN and (gamma := node.attributes.get_float("gamma", 1)) < 0:
+            numbers = {"number": node.attributes["alpha"].as_float(), "call": max(0, -2 - gamma)}
+            node.attributes.clear()
+            node.attributes.update({name: ir.AttrInt64(name, int(value)) for name, value in numbers.items()})
+            node.domain, node.op_type, model.opset_imports[DOMAIN] = DOMAIN, "Marker", 1
+            node.resize_inputs(int(gamma != -1))
 
 
 def rounds_alike(first: Marker, second: Marker) -> bool:

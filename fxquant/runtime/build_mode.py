@@ -60,3 +60,12 @@ def typed_model(job: BuildJob, scratch: Path) -> tuple[Path, tuple[str, ...]]:
         ranges = {name: INT8_MAX * scale for name, scale in usable_scales(job.scales or {}).items()}
         source = in_half(source, scratch / "fp16.onnx", ranges)
     return source, unmatched
+
+
+def without_nms_operator(source: Path, scratch: Path) -> Path:
+    """Return the model with any NMS that an export has appended as a loop."""
+    if b"NonMaxSuppression" not in source.read_bytes():  # This too spares the import.
+        return source
+    from fxquant.runtime.nms import with_nms_as_loop
+
+    return with_nms_as_loop(source, scratch / "nms.onnx")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fxquant.errors import ConfigError, EngineError, FxquantError
-from fxquant.runtime.build_mode import BuildJob, typed_model, uses_flags
+from fxquant.runtime.build_mode import BuildJob, typed_model, uses_flags, without_nms_operator
 from fxquant.runtime.engine_layers import Record, layers_from_records, onnx_nodes, records_from_log
 from fxquant.runtime.loading import load_plugins, load_tensorrt
 from fxquant.runtime.profiles import DEFAULT_BATCHES, Profile, complete_profile
@@ -50,6 +50,7 @@ def _build(job: BuildJob, scratch: Path) -> EngineReport:
     on_dla = job.dla_core is not None
     weakly_typed = uses_flags(release, library, has_table=bool(job.scales), on_dla=on_dla)
     source, unmatched = (job.onnx, ()) if weakly_typed else typed_model(job, scratch)
+    source = source if release.has_nms else without_nms_operator(source, scratch)
     log = _recording_logger(logged := _Messages())
     load_plugins(trt, log)
     builder = trt.Builder(log)

@@ -63,6 +63,11 @@ def is_dequantize(node: ir.Node | None) -> bool:
     return node is not None and node.op_type == "DequantizeLinear"
 
 
+def suppresses_boxes(graph: ir.Graph) -> bool:
+    """Return whether a graph holds the operator of non-maximum suppression."""
+    return any(node.op_type == "NonMaxSuppression" for node in graph.all_nodes())
+
+
 def label(node: ir.Node) -> str:
     """Return what a message calls the node."""
     return node.name or node.outputs[0].name or node.op_type

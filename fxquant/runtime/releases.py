@@ -30,6 +30,7 @@ class Release:
     takes_tables: bool = False  # It can choose precisions itself, by the INT8 and FP16 flags and a calibration table.
     has_dla: bool = False  # The DLA takes the table route where there is one, and else the Q/DQ route.
     deconv_per_channel: bool = True  # A transposed convolution's Q/DQ may have a scale for each output channel.
+    has_nms: bool = True  # It builds the operator NonMaxSuppression.
     executable: str = "trtexec"
 
 
@@ -50,7 +51,7 @@ RELEASES = (
     Release((11, 4, 1), 24, _ALL, has_dla=True),
     Release((11, 5, 0), 25, _ALL, has_dla=True),
 )
-RTX = Release((1, 0, 0), 24, _ALL, executable="tensorrt_rtx")
+RTX = Release((1, 0, 0), 24, _ALL, has_nms=False, executable="tensorrt_rtx")
 
 
 def release_of(tensorrt_version: str) -> Release:

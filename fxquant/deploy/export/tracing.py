@@ -23,6 +23,7 @@ from fxquant.deploy.export.flat_model import Flat, ModelFails, attempt, export_c
 from fxquant.deploy.export.interface import INTERFACE_KEY, Interface
 from fxquant.deploy.export.recurrent import RecurrentLayers
 from fxquant.deploy.export.size_conditions import Condition, declared_conditions, enforce, traced_conditions
+from fxquant.deploy.export.torchscript import runs_detector, trace_detector
 from fxquant.deploy.markers import MarkedModel, Recorder
 from fxquant.deploy.passes.cleanup import clean_up
 from fxquant.deploy.passes.opset import choose_opset, lower_opset
@@ -73,7 +74,9 @@ def export_marked(
     recorder.record(lambda: flat.run(inputs))
     version = choose_opset(opset, max(default_opset, backend.opset), recorder.markers)
     with recorder.tracing():
-        graph, conditions = _to_onnx(flat, inputs, list(outputs), sizes, version, "attention" in backend.rewrites)
+        graph, conditions = _to_onnx(
+            unquantized, flat, inputs, list(outputs), sizes, version, "attention" in backend.rewrites
+        )
 
     # Clean the graph up, and make it fail at the sizes for which nobody will try it.
     labels = {place: size.label for size in sizes for place in size.places}
@@ -93,7 +96,7 @@ def export_float(model: nn.Module, call: ExampleCall, path: Path, sizes: Sequenc
     """Write a model in float to compare with, cleaned up as an export is. Only its ``sizes`` are dynamic."""
     flat = _flat_copy(model, call, unquantized_copy)
     names = list(_named_outputs(flat, None)[0])
-    graph, _ = _to_onnx(flat, traceable_inputs(flat, sizes), names, sizes, 18)
+    graph, _ = _to_onnx(flat, flat, traceable_inputs(flat, sizes), names, sizes, 18)
     clean_up(MarkedModel(graph, []), {place: size.label for size in sizes for place in size.places})
     save_model(graph, path)
 
@@ -146,6 +149,7 @@ def traceable_inputs(flat: Flat, sizes: Sequence[Size]) -> dict[str, Tensor]:
 
 
 def _to_onnx(
+    unquantized: Flat,
     flat: Flat,
     inputs: Mapping[str, Tensor],
     names: list[str],
@@ -153,18 +157,14 @@ def _to_onnx(
     version: int,
     fusable: bool = False,
 ) -> tuple[ir.Model, list[Condition]]:
-    """Return the traced graph, and what the trace assumed of the dynamic ``sizes``."""
-    places = [place for size in sizes for place in size.places]
-    shapes = tuple({axis: torch.export.Dim.AUTO for each, axis in places if each == name} for name in inputs)
+    """Return the traced graph of ``flat``, and what the trace assumed of the dynamic ``sizes``."""
+    is_detector = runs_detector(unquantized, lambda: unquantized.run(inputs))
     try:
         with plain_modes(), _quiet(), handling_export():
-            example = tuple(tensor.clone() for tensor in inputs.values())
-            program = torch.export.export(flat, example, dynamic_shapes=(shapes,), strict=False)
-            conditions = traced_conditions(program, list(inputs), sizes)
-            program = with_attention(program, fusable)
-            exported = torch.onnx.export(program, opset_version=max(version, 18), optimize=False, verbose=False)
-            assert exported is not None
-            optimize(exported)
+            if is_detector:
+                model, conditions = trace_detector(flat, inputs, sizes, version), list[Condition]()
+            else:
+                model, conditions = _export_program(flat, inputs, sizes, version, fusable)
     except FxquantError:
         raise
     except Exception as error:
@@ -173,17 +173,32 @@ def _to_onnx(
             f"torch cannot export the model: {cause}\nIt must be exportable in float too, with no branch on a "
             "tensor's values; export the part before such a step, or drop the dynamic axis that it fixes."
         ) from error
-    signature = exported.exported_program.graph_signature if exported.exported_program else program.graph_signature
-    for name in signature.buffers_to_mutate.values():
+    graph = model.graph
+    for values, given in ((graph.inputs, inputs), (graph.outputs, names)):
+        for value, name in zip(values, given, strict=False):
+            value.name = name
+    NameFixPass()(model)  # An input or a buffer may have the name that torch gives a node, such as "mean".
+    return model, conditions
+
+
+def _export_program(
+    flat: Flat, inputs: Mapping[str, Tensor], sizes: Sequence[Size], version: int, fusable: bool
+) -> tuple[ir.Model, list[Condition]]:
+    """Return what ``torch.export`` and its ONNX exporter make of a model, and what they assumed of ``sizes``."""
+    places = [place for size in sizes for place in size.places]
+    shapes = tuple({axis: torch.export.Dim.AUTO for each, axis in places if each == name} for name in inputs)
+    example = tuple(tensor.clone() for tensor in inputs.values())
+    program = torch.export.export(flat, example, dynamic_shapes=(shapes,), strict=False)
+    conditions = traced_conditions(program, list(inputs), sizes)
+    program = with_attention(program, fusable)
+    exported = torch.onnx.export(program, opset_version=max(version, 18), optimize=False, verbose=False)
+    assert exported is not None
+    optimize(exported)
+    for name in (exported.exported_program or program).graph_signature.buffers_to_mutate.values():
         raise ExportError(
             f"The model writes into {name.removeprefix('model.')!r}, which the file cannot carry from call to call. "
             "Keep that tensor in a buffer of the model, and nowhere else."
         )
-    graph = exported.model.graph
-    for values, given in ((graph.inputs, inputs), (graph.outputs, names)):
-        for value, name in zip(values, given, strict=False):
-            value.name = name
-    NameFixPass()(exported.model)  # An input or a buffer may have the name that torch gives a node, such as "mean".
     return exported.model, conditions
 
 

@@ -19,6 +19,7 @@ from fxquant.deploy.verification.verify import Verification
 from fxquant.deploy.writers.job import Job
 from fxquant.errors import ExportError
 from fxquant.runtime.half import HalfPrecisionPass
+from fxquant.runtime.nms import has_nms, remove_nms
 from fxquant.runtime.onnx_files import open_model, save_model
 from fxquant.runtime.proof.criterion import expected_of, limits
 from fxquant.runtime.proof.file import (
@@ -59,6 +60,8 @@ def write_proof(
     notes = []
     if others := [each for each in backend.writers if not each.startswith(("tensorrt", "openvino", "qlinear"))]:
         notes.append(f"No runner reads the files in the format of {', '.join(others)}, so they are not covered.")
+    if has_nms(job.path(".onnx")):
+        notes.append("The proof builds, checks and times the network without the NMS that is appended to it.")
     floats: dict[str, str] = {}
     try:
         floats = _write_float_models(
@@ -87,7 +90,7 @@ class _Recorder:
         self, job: Job, routes: Mapping[str, Route], simulated: Flat, unquantized: Flat, in_float: Flat
     ) -> None:
         self.simulated, self.unquantized, self.in_float = simulated, unquantized, in_float
-        graph = open_model(job.folder / routes["qdq"].model).graph
+        graph = remove_nms(open_model(job.folder / routes["qdq"].model)).graph
         followers = Choices(graph).followers
         self.is_chosen = {str(value.name): value in followers for value in graph.outputs}
         self.has_table = "table" in routes

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxquant.deploy.export.torchscript import traced_as
 from fxquant.deploy.torch_onnx.real_values import has_fake_tensors
+from fxquant.deploy.traced_nodes import traced_as
 from fxquant.errors import ExportError
 from fxquant.scheme import along
 

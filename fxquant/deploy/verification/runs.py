@@ -19,6 +19,7 @@ from fxquant.deploy.verification.activations import CutGraph, Outcome, TensorFun
 from fxquant.deploy.verification.choices import Choices
 from fxquant.deploy.verification.simulation import Simulation, Simulator
 from fxquant.errors import EngineError, ExportError, VerificationError
+from fxquant.runtime.operators import suppresses_boxes
 from fxquant.utils.metrics import Agreement
 
 _SAME_DB = 80  # Beyond this, two results differ by float error alone.
@@ -42,6 +43,7 @@ class Runs:
         self.path, self.simulator, self.inputs = path, simulator, first.inputs
         self.cut, self.whole = CutGraph(graph, first), whole
         self._chosen = {value.name for value in Choices(graph.graph).followers}
+        self.is_detector = suppresses_boxes(graph.graph)
         self.unchecked: dict[str, None] = {}
 
     def check(self, simulation: Simulation, where: str = "") -> tuple[int, dict[str, Tensor]]:
@@ -137,7 +139,9 @@ class SizeRuns:
             n = size.of(self.inputs)
             larger = [n + size.step, *(size.at_least(n + each) for each in (2, 4, 8)), size.at_least(2 * n)]
             smaller = [each for each in (n - size.step, size.at_least(n // 2)) if each > 1]
-            for lengths in (larger, smaller, [1], [0]):
+            # A detector resizes and pads its image, so that its network sees no small change.
+            far = [size.at_least(n // 2)] * self.runs.is_detector
+            for lengths in (larger, smaller, far, [1], [0]):
                 yield [(size, each) for each in dict.fromkeys(lengths) if each != n and size.allows(each)], None
         firsts = (next(each.violations(self.sizes, self.inputs), None) for each in self.conditions if not each.source)
         for change in list(dict.fromkeys(filter(None, firsts)))[:_MOST_OF_TORCH]:

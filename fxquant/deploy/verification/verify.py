@@ -1,6 +1,8 @@
 """``verify``: constants first, then runs on the example, on other values and at other sizes, then the table route."""
 
 import os
+import shutil
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -26,7 +28,8 @@ from fxquant.deploy.verification.simulation import Simulation, Simulator
 from fxquant.errors import ConfigError, EngineError
 from fxquant.nn.parts import standalone
 from fxquant.runtime.half import WidenPass, holds_half
-from fxquant.runtime.onnx_files import load_model, model_files, open_model
+from fxquant.runtime.nms import copy_without_nms, has_nms
+from fxquant.runtime.onnx_files import existing_model, load_model, model_files, open_model
 from fxquant.runtime.table_to_graph import replay_table
 from fxquant.utils.cuda import on_the_cpu
 from fxquant.utils.metrics import OutputErrors, describe_levels
@@ -119,6 +122,12 @@ def verify_call(
 
     ``in_fp32`` is the graph from which an FP16 file was converted. Its layers can be checked far more closely.
     """
+    if has_nms(existing_model(path)):
+        with tempfile.TemporaryDirectory(prefix="fxquant-") as scratch:
+            copy = _copy_files_without_nms(path, backend_of(model), Path(scratch))
+            found = verify_call(model, copy, call, conditions, float_model, is_random, in_fp32)
+        note = "the appended NMS, so the figures are those of the outputs before it"
+        return replace(found, unchecked=(*found.unchecked, note))
     files = _Files(path, backend_of(model), in_fp32)
     call = files.named(call)
     simulator = Simulator(model, call)
@@ -133,7 +142,7 @@ def verify_call(
         runs = Runs(files.model, files.final, files.open_whole(), simulator, first)
         tensors, outputs = runs.check(first)
     except EngineError as error:
-        if not any(text in str(error) for text in _NOT_RUNNABLE):
+        if not any(text in first_line(error) for text in _NOT_RUNNABLE):
             raise differs(files.qdq, first_line(error)) from error
         files.check_table()
         note = f"Only the constants of {files.qdq.name} are verified. {first_line(error)}"
@@ -147,12 +156,25 @@ def verify_call(
     runs.try_values()
     result = replace(result, tensors=tensors, sizes=size_runs.try_sizes(), unchecked=tuple(runs.unchecked))
 
+    if runs.is_detector:  # Float keeps other boxes, in another order.
+        note = "the boxes against float's, which fxquant.report compares"
+        return replace(result, unchecked=(*result.unchecked, note, *_unread_formats(files.backend)))
     in_float = simulator.unquantized if float_model is None else Flat(export_copy(unwrap(float_model)), call)
     reference = "the model with quantization off" if float_model is None else "the float model"
     reference += ", on random input" if is_random else ", on the example"
     exact = in_float.run(call.inputs)
     result = _with_error(replace(result, reference=reference), exact, outputs)
     return _with_table_cost(result, files, call.inputs, exact, simulated)
+
+
+def _copy_files_without_nms(path: Path, backend: Backend, folder: Path) -> Path:
+    """Put the files that `_Files` reads into ``folder``, and return the one that stands for ``path``."""
+    stem = path.stem.removesuffix(backend.qdq_suffix)
+    siblings = (path.with_name(stem + each) for each in (".onnx", f"{backend.qdq_suffix}.onnx", *_TABLE_FILES))
+    for file in filter(Path.exists, {path, *siblings}):
+        if (file != path and file.suffix != ".onnx") or copy_without_nms(file, folder) == file:
+            shutil.copyfile(file, folder / file.name)
+    return folder / path.name
 
 
 class _Files:
@@ -214,14 +236,17 @@ def _with_error(result: Verification, exact: list[Tensor], outputs: dict[str, Te
     return replace(result, snr_db=errors.by_output, unchecked=(*result.unchecked, *uncompared))
 
 
+def _unread_formats(backend: Backend) -> list[str]:
+    others = [] if backend.table else [each for each in backend.writers if each not in _WRITE_NO_FORMAT]
+    return [f"the files in the format of {', '.join(others)}"] if others else []
+
+
 def _with_table_cost(
     result: Verification, files: _Files, inputs: dict[str, Tensor], exact: list[Tensor], simulated: list[Tensor]
 ) -> Verification:
     """Return ``result`` with the dB that the table route loses, or else with the files that are not checked."""
     if not files.has_table:
-        others = [] if files.backend.table else [each for each in files.backend.writers if each not in _WRITE_NO_FORMAT]
-        formats = [f"the files in the format of {', '.join(others)}"] if others else []
-        return replace(result, unchecked=(*result.unchecked, *formats))
+        return replace(result, unchecked=(*result.unchecked, *_unread_formats(files.backend)))
     if len(model_files(files.stripped)) > 1:  # The replay has to fit into one protobuf.
         return replace(result, unchecked=(*result.unchecked, "the cost of the table route, for a model beyond 2 GB"))
     replay = replay_table(files.stripped, files.tables[0])

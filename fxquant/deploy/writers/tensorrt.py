@@ -11,6 +11,7 @@ from fxquant.deploy.writers.job import Job, register_writer
 from fxquant.deploy.writers.table_edges import edge_scales
 from fxquant.errors import ExportError
 from fxquant.runtime.onnx_files import save_model
+from fxquant.runtime.operators import suppresses_boxes
 from fxquant.runtime.releases import RELEASES
 from fxquant.runtime.tables import FP16_KEY, format_calibration_cache, format_clip_ranges
 from fxquant.scheme import Grid
@@ -33,6 +34,11 @@ def write_qdq_route(job: Job, on_dla: bool = False) -> None:
         job.notes.append(
             f"The files have opset {opset}, and TensorRT {job.tensorrt_version} knows none after "
             f"{job.release.highest_opset}. It refuses the operators that are newer."
+        )
+    if suppresses_boxes(job.marked.model.graph):
+        job.notes.append(
+            "The model's post-processing has sizes that depend on the data. TensorRT-RTX cannot build that, and "
+            "TensorRT may not. For an engine, export the network up to its boxes and scores, with nms=fxquant.NMS(...)."
         )
     if not on_dla and (labels := [repr(size.label) for size in trtexec.unbounded_sizes(job)]):
         job.notes.append(

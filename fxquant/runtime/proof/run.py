@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fxquant.errors import ConfigError, EngineError, unknown
+from fxquant.runtime.nms import copy_without_nms, has_nms
 from fxquant.runtime.onnx_files import existing_model, input_signatures, load_model
 from fxquant.runtime.profiles import Profile, Shapes, parse_profiles
 from fxquant.runtime.proof.criterion import Check, judge, snr
@@ -57,6 +58,8 @@ def prove(
         raise ConfigError(f"'{engine}' is already built. Drop shapes and out, or else the engine.")
     if engine and not Path(engine).is_file():
         raise ConfigError(f"There is no engine at '{engine}'. Check the path, or leave it out to build one.")
+    if (engine or out) and has_nms(path):
+        raise ConfigError("The proof covers the network without its NMS. Drop engine and out, and use build_engine.")
     given, *more = parse_profiles(shapes)
     if more:
         raise ConfigError("A proof takes one profile. Give shapes as one dict, and prove each profile by itself.")
@@ -67,7 +70,7 @@ def prove(
             else CpuTarget(runtime, options, Path(scratch))
         )
         routes = _routes(manifest, runtime, route, target, only_one=bool(engine))
-        session = _Session(path, manifest, cases, routes, target, given)
+        session = _Session(path, manifest, cases, routes, target, given, Path(scratch))
         if runtime != manifest.runtime:
             session.notes.append(f"The export is meant for {manifest.runtime}, and this is no proof for that.")
         results = [session.check(name, None if engine is None else Built(Path(engine))) for name in routes]
@@ -98,7 +101,9 @@ class _Session:
         routes: Mapping[str, Route],
         target: Target,
         given: Profile,
+        scratch: Path,
     ) -> None:
+        self.scratch = scratch
         self.path, self.manifest, self.cases, self.routes, self.target = path, manifest, cases, routes, target
         if path.name not in manifest.digests:
             name = manifest.routes["qdq"].model
@@ -120,7 +125,8 @@ class _Session:
         try:
             table = folder / route.table if route.table else None
             label = f"{self.path.stem}_{name}"
-            built = self.built[name] = engine or self.target.build(label, folder / route.model, table, self.profile)
+            model = copy_without_nms(folder / route.model, self.scratch)
+            built = self.built[name] = engine or self.target.build(label, model, table, self.profile)
             result = replace(result, layers=built.layers)
             if self.target.obstacle:
                 return result
