@@ -60,7 +60,7 @@ def _task_cards(f: Mapping[str, Any]) -> list[Card]:
                 detail += f"; mAP50 {f['quantized_map50']:.1f}, and {f['float_map50']:.1f} in float"
             cards.append(Card(title, f"{f[f'quantized_{key}']:.1f}", detail))
     if "kept_boxes" in f:
-        detail = f"of float's {f['float_boxes']} with a score of {f['confidence']:g} or more; {f['new_boxes']} are new"
+        detail = f"of float's {f['float_boxes']} with a score of {f['confidence']:g} or more; {f['new_boxes']} new"
         cards.append(Card("Boxes kept", f"{f['kept_boxes']:.1f} %", detail))
     for key, title, truth in (
         ("map", "mAP50-95", "those boxes"),

@@ -20,6 +20,7 @@ from fxquant.cli.models import explained, load_model
 from fxquant.cli.options import Bench, ImageOptions, Plan, Quantize, Verify
 from fxquant.cli.output import Result
 from fxquant.cli.settings import read_config
+from fxquant.cli.tasks import settle_task
 from fxquant.convert_deploy import DeployResult, convert_deploy, deploy_any_batch
 from fxquant.deploy.export.interface import example_inputs_of
 from fxquant.deploy.file_set import earlier_files
@@ -56,10 +57,10 @@ def quantize(options: Quantize) -> Result:
     calibration, evaluation = examples.split(options.calibration, options.evaluation)
     if options.batch:
         check_batch(model, calibration.inputs(1), options.batch)
+    example = calibration.inputs(options.batch or 2)
+    evaluation, reading = settle_task(options, model, defaults, evaluation, example, _try(model, example))
     for part in (calibration, evaluation):
         part.check()
-    example = calibration.inputs(options.batch or 2)
-    evaluation.check_labels(_try(model, example), bool(options.labels))
     with staged(options.out, replacing=earlier_files(options.out, options.name)) as folder:
         quantized = fxquant.quantize(model, calibration, backend, config)
         settings = {key: getattr(options, key) for key in ("fp16", "opset", "tensorrt_version")}
@@ -72,7 +73,7 @@ def quantize(options: Quantize) -> Result:
             exported = deploy_any_batch(quantized, example, **settings)
         fxquant.save(quantized, folder / f"{options.name}.safetensors")
         page = folder / f"{options.name}_report.html"
-        summary = fxquant.report(model, quantized, evaluation, page, exported=exported, title=options.model)
+        summary = fxquant.report(model, quantized, evaluation, page, exported=exported, title=options.model, **reading)
         files = [str(options.out / file.name) for file in sorted(folder.iterdir())]
     return quantize_result(options, quantized, exported, summary, files, calibration.count)
 
@@ -86,7 +87,7 @@ def quantize_result(
     ] * options.proof
     text = [f"{summary.heading()} that were not used for calibration", *str(summary).split("\n")[1:], ""]
     data = {**summary.figures, "calibration_examples": calibrated, "files": files, "commands": exported.commands}
-    data["accuracy"] = fxquant.get_accuracy(quantized)
+    data |= {"accuracy": fxquant.get_accuracy(quantized), "notes": summary.notes}
     return Result("\n".join([*text, *(f"Wrote {file}" for file in files), *commands]), data)
 
 
@@ -122,14 +123,14 @@ def verify_result(options: Verify, model: nn.Module) -> Result:
 
 
 def bench(options: Bench) -> Result:
-    if options.labels and not options.data:
-        raise ConfigError("--labels needs --data.")
+    if not options.data and (given := [x for x in ("labels", "task", "confidence", "names") if getattr(options, x)]):
+        raise ConfigError(f"--{given[0]} needs --data.")
     model, defaults = load_model(options.model, options.weights, options.classes, pretrained=bool(options.data))
-    examples = None
-    if options.data:
-        examples = open_data(options.data, options, model, defaults).some(options.evaluation)
-        examples.check_labels(_try(model, examples.inputs(1)), bool(options.labels))
-    return bench_result(options, model, examples, Comparison(model))
+    if not options.data:
+        return bench_result(options, model, None, Comparison(model))
+    examples = open_data(options.data, options, model, defaults).some(options.evaluation)
+    examples, reading = settle_task(options, model, defaults, examples, one := examples.inputs(1), _try(model, one))
+    return bench_result(options, model, examples, Comparison(model, **reading))
 
 
 def bench_result(options: Bench, model: nn.Module, examples: _Examples | None, comparison: Comparison) -> Result:
@@ -150,4 +151,4 @@ def bench_result(options: Bench, model: nn.Module, examples: _Examples | None, c
     kernels = [layer for layer in deployed.runner.layers() if layer.weighted]
     figures |= {"int8_layers": sum(layer.precision == "int8" for layer in kernels), "layers": len(kernels)}
     note = f"{figures['int8_layers']} of {len(kernels)} convolutions and matrix products ran in INT8."
-    return Result(str(Summary(options.model, figures, (*notes, note))), figures)
+    return Result(str(Summary(options.model, figures, (*notes, note))), figures | {"notes": notes})

@@ -103,6 +103,8 @@ class Examples:
 
 def open_data(path: Path, options: ImageOptions, model: nn.Module, defaults: InputSettings) -> Examples:
     """Return the examples at ``path``. Images are prepared by ``options``, or else by the model's ``defaults``."""
+    if options.labels and options.labels != "folders" and not Path(options.labels).exists():
+        raise ConfigError(f"There is no file or folder '{options.labels}'. Check --labels.")
     if path.is_dir():
         files, prepare = _image_files(path), Preprocessing.choose(defaults, options)
         found = None
@@ -162,7 +164,7 @@ def _arrays(path: Path, options: ImageOptions, model: nn.Module, defaults: Input
         )
     pictures = [name for name, x in arrays.items() if x.dtype == np.uint8 and x.shape[3:] == (3,)]
     prepare = {name: Preprocessing.choose(defaults, options) for name in pictures}
-    image_flags = [name for name in ("size", "mean", "std", "letterbox") if getattr(options, name)]
+    image_flags = [name for name in ("size", "mean", "std", "letterbox", "stretch") if getattr(options, name)]
     if image_flags and not pictures:
         raise ConfigError(
             f"--{image_flags[0]} is for images, and the arrays in '{path}' go to the model as they are. "

@@ -93,8 +93,12 @@ class Preprocessing:
         mean = _per_channel("mean", options.mean, defaults.get("mean", [0]), shape[0])
         std = _per_channel("std", options.std, defaults.get("std", [1]), shape[0])
         interpolation = "bicubic" if defaults.get("interpolation") == "bicubic" else "bilinear"
+        if options.letterbox and options.stretch:
+            raise ConfigError(
+                "--letterbox and --stretch exclude each other. Give the one that the model was trained with."
+            )
         letterbox = options.letterbox or defaults.get("letterbox", False)
-        return cls(shape, mean, std, defaults.get("crop_pct") or 1, interpolation, letterbox)
+        return cls(shape, mean, std, defaults.get("crop_pct") or 1, interpolation, letterbox, options.stretch)
 
     def _sizes(self, sides: Sequence[int]) -> tuple[list[int], list[int]]:
         """Return the height and width of the middle part of an image that is resized, before and after."""

@@ -75,10 +75,15 @@ def _from_torchvision(name: str, download: bool, options: dict[str, int | None])
     with explained(f"Cannot load torchvision's {name!r}", "Check the network, or pass --weights."):
         model = builder(weights=default if download else None, **options)
     steps = default.transforms()
+    named = (
+        InputSettings(names=default.meta["categories"])
+        if download and "categories" in default.meta
+        else InputSettings()
+    )
     if not hasattr(steps, "mean") or not steps.resize_size:
-        return model, {}
+        return model, named
     size = getattr(steps, "crop_size", steps.resize_size)[0]
-    return model, InputSettings(
+    return model, named | InputSettings(
         input_size=(3, size, size),
         crop_pct=size / steps.resize_size[0],
         mean=steps.mean,
@@ -87,23 +92,25 @@ def _from_torchvision(name: str, download: bool, options: dict[str, int | None])
     )
 
 
+def defined_in(file: str, name: str, module_name: str) -> Any:
+    """Run the user's Python file as a module, and return what it has under ``name``."""
+    found = importlib.util.spec_from_file_location(module_name, file)
+    if not Path(file).is_file() or found is None or found.loader is None:
+        raise ConfigError(f"There is no file '{file}'. Check the path.")
+    sys.path.insert(0, str(Path(file).resolve().parent))  # For its imports, as if it were run.
+    module = sys.modules[found.name] = importlib.util.module_from_spec(found)
+    found.loader.exec_module(module)
+    if not hasattr(module, name):
+        raise ConfigError(f"'{file}' defines no {name!r}. {suggest(name, (n for n in vars(module) if n[0] != '_'))}")
+    return getattr(module, name)
+
+
 def _from_file(spec: str, options: dict[str, int | None]) -> nn.Module:
     file, _, name = spec.rpartition(":")
     if not file.lower().endswith(".py") or not name:
         raise ConfigError(f"{spec!r} names no model. Write timm:NAME, torchvision:NAME or file.py:factory.")
-    if not Path(file).is_file():
-        raise ConfigError(f"There is no file '{file}'. Check the path.")
-    sys.path.insert(0, str(Path(file).resolve().parent))  # For its imports, as if it were run.
-    found = importlib.util.spec_from_file_location("fxquant_user_model", file)
-    assert found is not None and found.loader is not None
-    module = sys.modules[found.name] = importlib.util.module_from_spec(found)
     with explained(f"Cannot build {spec!r}", "The factory must return an nn.Module, and need no arguments."):
-        found.loader.exec_module(module)
-        if not hasattr(module, name):
-            raise ConfigError(
-                f"'{file}' defines no {name!r}. {suggest(name, (n for n in vars(module) if n[0] != '_'))}"
-            )
-        factory = getattr(module, name)
+        factory = defined_in(file, name, "fxquant_user_model")
         model = factory if isinstance(factory, nn.Module) else factory(**options)
     if not isinstance(model, nn.Module):
         raise ConfigError(f"{spec!r} returned {type(model).__name__}. It must return an nn.Module.")

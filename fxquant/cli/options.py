@@ -19,6 +19,11 @@ _End2End = Annotated[bool, Option("--end2end", help="Take the head of a YOLO26 c
 _MODEL = "timm:NAME, torchvision:NAME, file.py:factory, or an Ultralytics checkpoint such as best.pt."
 _DATA = "A folder of images at any depth, a .npy or .npz file, or the data.yaml of an Ultralytics checkpoint."
 
+_LABELS = (
+    "A CSV file of file names and class indices, or 'folders'; or YOLO's folder, COCO's JSON or a folder of masks."
+)
+_TASKS = "yolo, end-to-end, detr, detr-sigmoid, torchvision, semantic, none or file.py:function"
+
 
 @dataclass(kw_only=True)
 class Command:
@@ -54,7 +59,11 @@ class ImageOptions:
     mean: _Mean = None
     std: Annotated[str | None, Option(help="As 0.229,0.224,0.225.  [default: the model's, or 1]")] = None
     letterbox: Annotated[bool, Option("--letterbox", help="Pad images with grey instead of cropping them.")] = False
-    labels: Annotated[str | None, Option(help="A CSV file of file names and class indices, or 'folders'.")] = None
+    stretch: Annotated[bool, Option("--stretch", help="Resize both sides of images instead of cropping them.")] = False
+    labels: Annotated[str | None, Option(help=_LABELS)] = None
+    task: Annotated[str | None, Option(help=f"How to read outputs: {_TASKS}.  [default: recognized if sure]")] = None
+    confidence: Annotated[float | None, Option(help="The score from which a float box counts as true.")] = None
+    names: Annotated[Path | None, Option(help="The model's classes, one in each line.  [default: the model's]")] = None
 
 
 @dataclass(kw_only=True)
