@@ -11,6 +11,7 @@ from fxquant.analysis.comparison import Comparison
 from fxquant.api.pickles import to_float
 from fxquant.api.quantize import with_ptq_defaults
 from fxquant.cli import commands
+from fxquant.cli.memory import check_batch
 from fxquant.cli.options import Bench, Command, ImageOptions, Plan, Quantize, Verify
 from fxquant.cli.output import Result
 from fxquant.cli.settings import read_config
@@ -28,7 +29,7 @@ from fxquant.prepare_by_platform import prepare_by_platform
 _STATED = ("weights", "classes", *(each.name for each in dataclasses.fields(ImageOptions) if each.name != "size"))
 _PASSED_ON = (
     *("out", "name", "end2end", "nms", "calibration", "evaluation"),
-    *("fp16", "opset", "tensorrt_version", "proof", "run_code"),
+    *("fp16", "opset", "tensorrt_version", "proof"),
 )
 
 
@@ -36,23 +37,20 @@ def quantize(options: Quantize) -> Result:
     _refuse(options, _STATED)
     settings = {name: getattr(options, name) for name in _PASSED_ON}
     settings |= {"size": _size(options.size), "batch": options.batch or 1}
-    done = workflow.quantize(options.model, options.data, options.backend, read_config(options), **settings)
+    config, model = read_config(options), open_model(options.model, options.run_code)
+    if options.batch:
+        check_batch(model, _blank_image(model, options.size), options.batch)
+    done = workflow.quantize(model, options.data, options.backend, config, **settings)
     files = [str(each) for each in done.files]
     return commands.quantize_result(options, done.model, done.exported, done.summary, files, done.calibration_examples)
 
 
 def plan(options: Plan) -> Result:
     _refuse(options, _STATED)
-    model, config = (
-        workflow.deployable(open_model(options.model, options.run_code), options.end2end),
-        read_config(options),
-    )
-    backend, size = (
-        workflow.backend_for(model, options.backend, config),
-        workflow.input_size(model, _size(options.size)),
-    )
+    config = read_config(options)
+    model = workflow.deployable(open_model(options.model, options.run_code), options.end2end)
+    backend, example = workflow.backend_for(model, options.backend, config), _blank_image(model, options.size)
     if not is_prepared(model):
-        example = torch.zeros(1, model.yaml.get("channels", 3), *size)
         config = with_ptq_defaults(with_head_settings(model, config))
         model = prepare_by_platform(model, backend, config, example_inputs=example)
     return commands.plan_result(model)
@@ -79,6 +77,10 @@ def _float_model(checkpoint: str, onnx: Path, run_code: bool) -> Any:
     """Return the float network with the head that the exported file has."""
     model = workflow.deployable(open_model(checkpoint, run_code), export_settings(onnx).end2end)
     return to_float(model) if is_prepared(model) else model
+
+
+def _blank_image(model: Any, size: str | None) -> torch.Tensor:
+    return torch.zeros(1, model.yaml.get("channels", 3), *workflow.input_size(model, _size(size)))
 
 
 def _size(text: str | None) -> list[int] | None:

@@ -129,7 +129,7 @@ def test_no_image_is_both_calibrated_and_measured_on(tmp_path):
     dataset(tmp_path)
     model = open_model(network())
     data = open_dataset(tmp_path / "images", model)
-    fitted, measured = split_images(*(images_of(data, each, (32, 64)) for each in ("train", "val")), 256, 200)
+    fitted, measured = split_images(*(images_of(data, each, (32, 64), "detect", False) for each in ("train", "val")), 256, 200)
     assert (fitted.count, measured.count, len({*fitted.files, *measured.files})) == (10, 2, 12)
     assert fitted.inputs(1).shape == (1, 3, 32, 64)
 
@@ -137,7 +137,7 @@ def test_no_image_is_both_calibrated_and_measured_on(tmp_path):
 def test_labels_of_other_classes_are_not_scored(tmp_path, caplog):
     model = open_model(network())
     data = open_dataset(dataset(tmp_path), model) | {"names": {0: NAMES[1], 1: NAMES[0]}}
-    assert not evaluation_images(data, model, (SIZE, SIZE)).labelled and "not the model's" in caplog.text
+    assert not evaluation_images(data, model, (SIZE, SIZE)).labelled and "Class 0 is 'red box'" in caplog.text
 
 
 class Extra:
@@ -163,6 +163,7 @@ def test_code_in_a_checkpoint_runs_only_when_asked(cli, tmp_path):
         ("plan torchvision:resnet18 --end2end", "is for an Ultralytics checkpoint"),
         ("plan torchvision:squeezenet1_1 --weights state.pt", "does not fit"),
         ("quantize best.pt --data data.yaml --mean 0.5", "--mean is not for"),
+        ("quantize best.pt --data data.yaml --batch 100000000", "more memory"),
         ("quantize best.pt --data coco8.yaml", "no data.yaml"),
         ("quantize best.pt --data remote.yaml", "images not found"),
         ("quantize best.pt --data data.yaml --nms", "upright"),

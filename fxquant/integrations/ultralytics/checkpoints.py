@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from ultralytics.engine.model import Model
 from ultralytics.nn import tasks
+from ultralytics.nn.autobackend import check_class_names
 from ultralytics.utils.torch_utils import is_qat
 
 from fxquant.api.pickles import unpickle_model
@@ -30,7 +31,7 @@ def open_model(source: Source, run_code: bool = False) -> Any:
     model = copy_model(source) if isinstance(source, nn.Module) else _read(Path(source), run_code)
     check_supported(model)
     arguments = getattr(model, "args", {})
-    model.args, model.task = dict(arguments), task_of(model)
+    model.args, model.task, model.names = dict(arguments), task_of(model), check_class_names(model.names)
     return model.float().eval()
 
 
@@ -66,7 +67,7 @@ def _read(path: Path, run_code: bool) -> Any:
         raise CheckpointError(
             f"'{path}' holds no Ultralytics model. If it is a state dict, name its model and pass it as --weights."
         )
-    model.args = content.get("train_args") or getattr(model, "args", {})
+    model.args, model.pt_path = content.get("train_args") or getattr(model, "args", {}), str(path)
     return model
 
 

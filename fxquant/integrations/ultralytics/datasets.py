@@ -2,7 +2,7 @@
 
 import os
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -96,7 +96,7 @@ def open_dataset(path: str | os.PathLike[str], model: Any) -> dict[str, Any]:
     return own | data
 
 
-def images_of(data: dict[str, Any], split: str, size: Size, task: str = "detect", one_class: bool = False) -> Images:
+def images_of(data: dict[str, Any], split: str, size: Size, task: str, one_class: bool) -> Images:
     """Return all images of a split, without augmentation."""
     if not data.get(split):
         raise ConfigError(f"The dataset names no images under '{split}:'. Give it a folder or a list of files.")
@@ -114,15 +114,18 @@ def evaluation_images(data: dict[str, Any], model: Any, size: Size) -> Images:
     """Return the validation images with their targets, which have labels only if those are of the model's classes."""
     images = images_of(data, "val", size, model.task, one_class := bool(model.args.get("single_cls")))
     labelled = any(len(each["cls"]) for each in images.dataset.labels)
-    theirs, ours = list(data["names"].values()), list(model.names.values())
-    reordered = theirs != ours and sorted(theirs) == sorted(ours)
-    if labelled and not one_class and (len(theirs) != len(ours) or reordered):
-        logger.warning(
-            "The dataset's classes (%d: %s, ...) are not the model's (%d: %s, ...), so its labels are not used.",
-            *(len(theirs), theirs[0], len(ours), ours[0]),
-        )
+    if labelled and not one_class and (difference := class_difference(model.names, data["names"])):
+        logger.warning("%s So the dataset's labels are not used.", difference)
         labelled = False
     return replace(images, with_targets=True, labelled=labelled)
+
+
+def class_difference(ours: Mapping[int, str], theirs: Mapping[int, str]) -> str | None:
+    """Return a sentence that says how a dataset numbers its classes otherwise than a model. Renaming them is fine."""
+    if len(ours) != len(theirs):
+        return f"The model has {len(ours)} classes, and the dataset {len(theirs)}."
+    moved = (index for index, name in theirs.items() if name != ours[index] and name in ours.values())
+    return next((f"Class {n} is {ours[n]!r} in the model, and {theirs[n]!r} in the dataset." for n in moved), None)
 
 
 def split_images(training: Images, validation: Images, calibration: int, evaluation: int) -> tuple[Images, Images]:

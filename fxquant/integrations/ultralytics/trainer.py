@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from torch import distributed, nn
 from ultralytics.engine.trainer import BaseTrainer
 from ultralytics.models import yolo
+from ultralytics.nn.autobackend import check_class_names
 from ultralytics.utils import DEFAULT_CFG, LOCAL_RANK, LOGGER, RANK
 from ultralytics.utils.checks import check_imgsz
 from ultralytics.utils.torch_utils import torch_distributed_zero_first
@@ -15,7 +16,7 @@ from fxquant.custom_quantizer import Backend, BackendType
 from fxquant.custom_quantizer.preparation import is_prepared
 from fxquant.errors import ConfigError
 from fxquant.integrations.ultralytics.checkpoints import check_supported
-from fxquant.integrations.ultralytics.datasets import Images, images_of
+from fxquant.integrations.ultralytics.datasets import Images, class_difference, images_of
 from fxquant.integrations.ultralytics.modules import traceable
 from fxquant.integrations.ultralytics.ptq import quantize_network
 from fxquant.integrations.ultralytics.workflow import backend_for
@@ -61,9 +62,8 @@ class QatTrainer(BaseTrainer):
         if weights is None:
             raise ConfigError(f"The model has no trained weights. {_FLOAT_FIRST}")
         check_supported(weights)
-        if len(weights.names) != self.data["nc"]:
-            counts = f"The model has {len(weights.names)} classes, and the dataset {self.data['nc']}."
-            raise ConfigError(f"{counts} {_FLOAT_FIRST}")
+        if difference := class_difference(check_class_names(weights.names), self.data["names"]):
+            raise ConfigError(f"{difference} {_FLOAT_FIRST}")
         if is_prepared(weights):
             if not self.resume:
                 backend_for(weights, self.backend, self.config)
@@ -72,6 +72,7 @@ class QatTrainer(BaseTrainer):
             raise ConfigError("This run trained in float. Resume it without QatTrainer, and start QAT from its result.")
         if weights.is_fused():
             raise ConfigError("The model is fused, so it cannot train. Open its checkpoint again with YOLO().")
+        self.args.cls_remap = False  # It would give a renamed class untrained weights.
         model = super().get_model(cfg, weights, verbose)
         given = weights.state_dict()
         if lost := [key for key, x in model.state_dict().items() if key not in given or given[key].shape != x.shape]:
@@ -118,6 +119,7 @@ class QatTrainer(BaseTrainer):
             self.save_model()
             self.last.unlink()  # There is nothing to resume yet.
             self.save_period, self.epoch = kept, 0
+        self.fitness = None  # Else an epoch that is not validated would count as the best.
 
     def _model_train(self) -> None:
         super()._model_train()

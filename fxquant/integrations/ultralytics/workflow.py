@@ -91,7 +91,7 @@ def quantize(
     if is_prepared(model):
         measured = measured.some(evaluation)
     else:
-        training = images_of(dataset, "train", shape, model.task, one_class=True)
+        training = images_of(dataset, "train", shape, model.task, bool(model.args.get("single_cls")))
         fitted, measured = split_images(training, measured, calibration, evaluation)
     with staged(out, replacing=earlier_files(out, name)) as folder:
         quantized = model if fitted is None else quantize_network(model, fitted, target, config, progress=progress)
@@ -113,7 +113,7 @@ def quantize(
             metadata=metadata_of(model, shape, batch, bool(nms)),
         )
         save(quantized, folder / f"{name}.safetensors")
-        page, title = f"{name}_report.html", name if isinstance(checkpoint, nn.Module) else str(checkpoint)
+        page, title = f"{name}_report.html", getattr(model, "pt_path", None) or name
         options = {"task": task_for(model), "names": list(model.names.values()), "title": title, "progress": progress}
         scored = None if nms else exported  # mAP needs the boxes that a file's NMS drops, so the simulation is scored.
         summary = report(reference, quantized, measured, folder / page, exported=scored, **options)
