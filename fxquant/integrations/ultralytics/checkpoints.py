@@ -9,6 +9,7 @@ from torch import nn
 from ultralytics.engine.model import Model
 from ultralytics.nn import tasks
 from ultralytics.nn.autobackend import check_class_names
+from ultralytics.utils.checks import check_yolov5u_filename
 from ultralytics.utils.torch_utils import is_qat
 
 from fxquant.api.pickles import unpickle_model
@@ -56,9 +57,11 @@ def check_supported(model: nn.Module) -> None:
 def _read(path: Path, run_code: bool) -> Any:
     if path.suffix.lower() != ".pt" or not path.is_file():  # Ultralytics would try to download it.
         raise CheckpointError(f"There is no .pt checkpoint at '{path}'. Check the path.")
+    if check_yolov5u_filename(name := str(path.absolute()), verbose=False) != name:
+        raise CheckpointError(f"Ultralytics takes the name '{path.name}' for one of its own models. Rename the file.")
     try:
         with torch.serialization.safe_globals([*CLASSES, unpickle_model]):
-            content, _ = tasks.torch_safe_load(str(path.absolute()), safe_only=not run_code)
+            content, _ = tasks.torch_safe_load(name, safe_only=not run_code)
     except Exception as error:  # Unpickling can raise anything.
         raise _unreadable(path, error, run_code) from error
     model = content.get("ema") or content.get("model")
