@@ -19,10 +19,11 @@ test-runtime:
 	$(VENV)-runtime/bin/python -m pip install --quiet --no-deps . && rm -r build
 	$(VENV)-runtime/bin/python -I -m pytest -q --noconftest -o pythonpath= tests/without_torch.py
 
-# The oldest torch that is supported, and the newest. Python 3.15 joins once ONNX Runtime has a build for it.
+# With the slow tests, on the oldest torch that is supported and on the newest.
+# Python 3.15 joins once ONNX Runtime has a build for it.
 matrix:
-	$(MAKE) test VENV=.venv-oldest PINS="torch==2.11.*"
-	$(MAKE) test VENV=.venv-newest PINS="--upgrade torch torchvision"
+	FXQUANT_TEST_SLOW=1 $(MAKE) test VENV=.venv-oldest PINS="torch==2.11.*"
+	FXQUANT_TEST_SLOW=1 $(MAKE) test VENV=.venv-newest PINS="--upgrade torch torchvision"
 
 # For a machine with a GPU, and the python3 that it has. It needs no network.
 gpu:
