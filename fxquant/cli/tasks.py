@@ -57,8 +57,9 @@ def settle_task(
         raise ConfigError(f"'{options.names}' names {len(names)} classes, and the model has {task.classes}. Name all.")
     if examples.images is not None:
         files, prepare = examples.images
-        source = Path(options.labels) if options.labels else None
-        labels = source and open_annotations(source, files, names, task.classes, trial.reads_pixels)
+        labels = None
+        if options.labels:
+            labels = open_annotations(Path(options.labels), files, names, task.classes, trial.reads_pixels)
         if labels and not (prepare.letterbox or prepare.stretch):
             logger.warning("Images are cropped, and their labels with them. --letterbox and --stretch keep them whole.")
         examples = replace(image_examples(files, prepare, labels), indices=examples.indices)

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from fxquant.analysis.comparison import Comparison
+from fxquant.analysis.deployment import Deployment
 from fxquant.errors import ConfigError
 from tests.detectors import Segmenter, Yolo, class_maps, squares
 
@@ -201,3 +202,19 @@ def test_only_the_images_that_changed_most_are_kept_and_no_tensor():
     del image, exact, other
     gc.collect()
     assert comparison.figures()["most_changed"] == list("987653") and not any(each() is not None for each in alive)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_file_with_outputs_for_each_of_two_images_serves_three(tmp_path):
+    class Bright(nn.Module):
+        def forward(self, images):
+            found = [(image.amax(0) > 0.5).nonzero()[:1].flip(1).float() for image in images.unbind()]
+            return [
+                {"boxes": torch.cat([x, x + 8], 1), "scores": x[:, 0] * 0 + 1, "labels": x[:, 0] * 0} for x in found
+            ]
+
+    model, images = Bright(), squares(3)[0]
+    torch.onnx.export(model, (images[:2],), tmp_path / "net.onnx", input_names=["images"], dynamo=False)
+    outputs = Deployment(model, tmp_path / "net.onnx", "onnxruntime")(images, exact := model(images))
+    figures = compared(model, images, exact, outputs).figures()
+    assert (figures["float_boxes"], figures["kept_boxes"], figures["most_changed"]) == (3, 100, [])

@@ -129,7 +129,9 @@ def test_no_image_is_both_calibrated_and_measured_on(tmp_path):
     dataset(tmp_path)
     model = open_model(network())
     data = open_dataset(tmp_path / "images", model)
-    fitted, measured = split_images(*(images_of(data, each, (32, 64), "detect", False) for each in ("train", "val")), 256, 200)
+    fitted, measured = split_images(
+        *(images_of(data, each, (32, 64), "detect", False) for each in ("train", "val")), 256, 200
+    )
     assert (fitted.count, measured.count, len({*fitted.files, *measured.files})) == (10, 2, 12)
     assert fitted.inputs(1).shape == (1, 3, 32, 64)
 
