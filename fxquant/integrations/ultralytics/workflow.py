@@ -130,7 +130,7 @@ def _nms_for(model: Any, nms: bool | NMS) -> NMS | None:
         raise ConfigError("The end-to-end head needs no NMS. Leave nms out.")
     if isinstance(nms, NMS):
         return replace(nms, classes=len(model.names))
-    return NMS(len(model.names), iou_threshold=PREDICT_IOU) if nms else None
+    return NMS(classes=len(model.names), iou_threshold=PREDICT_IOU) if nms else None
 
 
 def deployable(model: Any, end2end: bool) -> Any:
