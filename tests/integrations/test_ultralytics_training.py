@@ -64,6 +64,8 @@ def test_a_run_is_interrupted_resumed_and_exported(task, yolo26, trainer, option
     simulated = outputs(model, x)
     if is_gentle:
         assert snr(outputs(tmp_path / "float.pt", x), simulated) > 3
+    with pytest.raises(ConfigError, match="bypass"):
+        model.embed(x, **QUIET)
     if task == "detect":
         return
     own = YOLO(best).export(format="onnx")
@@ -94,6 +96,7 @@ def test_runs_that_qat_cannot_improve_are_refused(tmp_path):
     path = checkpoint(tmp_path / "float.pt")
     for model, more, cause in [
         (YOLO(path), {"quantize": 8}, "own QAT"),
+        (YOLO(path), {"distill_model": path}, "cannot distill"),
         (YOLO(path), {"pretrained": False}, "no trained weights"),
         (YOLO(path), {"single_cls": True}, "2 classes, and the dataset 1"),
         (YOLO(path).fuse(verbose=False), {}, "fused"),

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from ultralytics.nn import tasks
 from ultralytics.nn.modules import block, conv
 
+from fxquant.custom_quantizer.preparation import is_prepared
+from fxquant.errors import ConfigError
 from fxquant.utils.logger import logger
 from fxquant.utils.modules import copy_model, evaluating
 from fxquant.utils.trees import float_tensors
@@ -81,9 +83,11 @@ class Layers(nn.Sequential):
 
 class DetectionModel(tasks.DetectionModel):
     def _predict_once(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if any(args) or any(kwargs.values()):  # Profiling and embeddings look between the layers.
-            return super()._predict_once(x, *args, **kwargs)
-        return self.model(x)
+        if not any(args) and not any(kwargs.values()):
+            return self.model(x)
+        if is_prepared(self):
+            raise ConfigError("embed= and profile= bypass the quantized graph. Use them on fxquant.to_float(model).")
+        return super()._predict_once(x, *args, **kwargs)
 
 
 class SegmentationModel(DetectionModel, tasks.SegmentationModel):

@@ -55,6 +55,8 @@ class QatTrainer(BaseTrainer):
         overrides = dict(overrides or {})
         if overrides.get("quantize") is not None:
             raise ConfigError("quantize= turns on Ultralytics' own QAT. Leave it out when you pass QatTrainer.")
+        if overrides.get("distill_model"):
+            raise ConfigError("QatTrainer cannot distill. Pass distill_model= to the training in float instead.")
         super().__init__(cfg, overrides if overrides.get("resume") else _with_recipe(overrides), **options)
 
     def get_model(self, cfg: Any = None, weights: Any = None, verbose: bool = True) -> nn.Module:
