@@ -13,6 +13,7 @@ from torch import nn
 import fxquant
 from fxquant.errors import ExportError
 from tests.deploy.sessions import Session, assert_same
+from tests.graph.models import WriteThroughView
 from tests.helpers import Residual, calibrated, cbr, images, lively
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -63,6 +64,24 @@ def test_the_file_is_the_simulation(route, tmp_path):
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x, y):
+        return self.first(x) + self.second(y)
+
+
+def test_a_model_that_is_one_graph_is_called_with_its_keywords_and_hooks():
+    inputs = {"y": torch.randn(2, 4), "x": torch.randn(2, 4)}
+    model = calibrated(Pair().eval(), batch=inputs)
+    model.register_forward_hook(lambda module, args, result: 2 * result)
+    program = torch.export.export(model, (), inputs)
+    assert sum("onnx_node" in str(node.target) for node in program.graph.nodes) == 8
+    assert_same(model(**inputs), program.module()(**inputs))
+
+
 @pytest.mark.skipif(not importlib.util.find_spec("tensorrt_rtx"), reason="needs the tensorrt-rtx extra")
 def test_tensorrt_builds_it_in_int8(tmp_path):
     model = calibrated(lively(nn.Sequential(cbr(32, 32), cbr(32, 32))), batch=(x := torch.randn(2, 32, 8, 8)))
@@ -84,6 +103,11 @@ def test_a_part_with_narrow_codes(tmp_path):
     config = {"extra_qconfig_dict": {"a_qscheme": {"bit": 4}, "w_qscheme": {"bit": 4}}}
     part, x = calibrated(lively(Residual()), "qdq", config).stem, images()
     assert_same(part(x), Session(export(part, x, tmp_path / "net.onnx", "torchscript"))(x=x))
+
+
+def test_a_write_into_a_slice_is_kept(tmp_path):
+    model, x = calibrated(lively(WriteThroughView())), images()
+    assert_same(model(x), Session(export(model, x, tmp_path / "net.onnx", "torchscript"))(x=x))
 
 
 def switched_off():

@@ -24,7 +24,7 @@ from torch import Tensor, nn
 
 from fxquant.deploy.export.dynamic_axes import Size
 from fxquant.deploy.markers import replace_stand_ins
-from fxquant.deploy.traced_nodes import SeparateIndices
+from fxquant.deploy.traced_nodes import SafeSpellings
 from fxquant.errors import ExportError
 from fxquant.nn.interception import overriding
 from fxquant.utils.modules import user_class
@@ -59,7 +59,7 @@ def trace_detector(flat: nn.Module, inputs: Mapping[str, Tensor], sizes: Sequenc
                     "Leave it out of dynamic_axes."
                 )
             axes[name][axis] = size.label
-    with _refusing_constants(), _exact_resizing(flat), SeparateIndices():
+    with _refusing_constants(), _exact_resizing(flat), SafeSpellings():
         torch.onnx.export(
             flat,
             tuple(x.clone() for x in inputs.values()),

@@ -19,7 +19,7 @@ from fxquant.deploy.markers import Marker, activation_marker, marker_name, opera
 from fxquant.deploy.torch_onnx.barriers import Barriers
 from fxquant.deploy.torch_onnx.real_values import RealValues, has_fake_tensors
 from fxquant.deploy.torch_onnx.spelling import Spelling
-from fxquant.deploy.traced_nodes import SeparateIndices
+from fxquant.deploy.traced_nodes import SafeSpellings
 from fxquant.errors import ExportError
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.nn import QuantizedLayer
@@ -43,7 +43,7 @@ def exported_call[Result](module: nn.Module, call: Callable[[], Result]) -> Resu
             return call()
         writer = _Writer(backend)
         handlers = intercept(model, activation=writer.activation, operands=writer.operands, range_only=_unobserved)
-        with _final(model), handlers, writer.values, writer.barriers, SeparateIndices():
+        with _final(model), handlers, writer.values, writer.barriers, SafeSpellings():
             return call()
 
 

@@ -2,16 +2,18 @@
 
 import functools
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import fx, nn
 
+from fxquant.graph import cpython
 from fxquant.graph.program import Program, copy_graph, lowered
 from fxquant.graph.region import Region
 from fxquant.graph.sync.live_region import LiveRegion, is_called_by_variant
 from fxquant.nn.layer import QuantizedLayer
+from fxquant.utils.exporters import is_newly_exported
 from fxquant.utils.modules import is_inserted, user_class
 
 
@@ -97,6 +99,15 @@ class TracedModule(TracedForward, fx.GraphModule):
         return graph
 
     @property
+    def graph(self) -> fx.Graph:
+        # torch.export interprets the graph of a GraphModule and never calls it, which would leave no Q/DQ nodes.
+        return _calling_graph(self) if torch.compiler.is_exporting() and is_newly_exported() else self._graph
+
+    @graph.setter
+    def graph(self, graph: fx.Graph) -> None:
+        vars(fx.GraphModule)["graph"].fset(self, graph)
+
+    @property
     def _code(self) -> str:
         return self.graph.python_code("self").src
 
@@ -108,6 +119,22 @@ class TracedModule(TracedForward, fx.GraphModule):
             live.program = Program(graph := copy_graph(self.graph), lowered(Region("", self, graph)))
             live.reset_guards(live.guards.reads)
         return self.graph.python_code("self")
+
+
+def _calling_graph(module: nn.Module) -> fx.Graph:
+    """Return a graph that only calls ``module``, with its hooks."""
+
+    def call(args: Iterable[object]) -> object:
+        # The exporter has put the keyword arguments behind the others. Their names are left in its frame.
+        frames = (each.f_locals for each in cpython.stack() if each.f_globals.get("__name__") == "torch.export._trace")
+        names = next((list(each["kwargs"]) for each in frames if "kwargs" in each), [])
+        values = list(args)
+        count = len(values) - len(names)
+        return module(*values[:count], **dict(zip(names, values[count:], strict=True)))
+
+    graph = fx.Graph()
+    graph.output(graph.call_function(call, (graph.placeholder("*args"),)))
+    return graph
 
 
 class TracedSequential(TracedModule):

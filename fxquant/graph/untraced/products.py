@@ -144,6 +144,8 @@ class _ProductMode(TorchFunctionMode):
         if self._followed and op is not None and args and isinstance(result, Tensor):
             result = self._observed(op.kind, args[0], result)
         inputs = _tensors(args[:1] if func in CASTS else (*args, *kwargs.values()))
+        if torch.jit.is_tracing():  # Sizes are tensors then, and a slice of a weight by one is still a weight.
+            inputs = [each for each in inputs if each.dim() or each.dtype != torch.int64]
         if inputs and (source := self.source_of(inputs[0])):
             if all(map(self.source_of, inputs[1:])):
                 self.add_constants((each, source) for each in _tensors([result]) if not self.source_of(each))
