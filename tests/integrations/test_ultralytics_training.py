@@ -10,6 +10,8 @@ import torch
 from ultralytics import YOLO
 
 import fxquant
+from fxquant.cli import yolo as cli
+from fxquant.cli.options import Verify
 from fxquant.errors import ConfigError
 from fxquant.integrations.ultralytics import QatTrainer, quantize
 from fxquant.integrations.ultralytics.checkpoints import open_model
@@ -73,6 +75,7 @@ def test_a_run_is_interrupted_resumed_and_exported(task, yolo26, trainer, option
     assert snr(simulated, outputs(own, x)) > 20
     result = quantize(best, data, out=tmp_path / "out", fp16=False, progress=False)
     assert result.calibration_examples == 0 and snr(simulated, outputs(result, x)) > 20
+    assert not cli.verify(Verify(model=str(best), onnx=result.exported.onnx)).data["notes"]
     with pytest.raises(ConfigError, match="keeps those"):
         quantize(best, data, "onnxruntime")
 

@@ -15,7 +15,7 @@ QUIET = {"plots": False, "verbose": False}
 slow = pytest.mark.skipif(not os.environ.get("FXQUANT_TEST_SLOW"), reason="set FXQUANT_TEST_SLOW=1 to run it")
 _MODELS = {"detect": tasks.DetectionModel, "segment": tasks.SegmentationModel}
 _MODELS |= {"pose": tasks.PoseModel, "obb": tasks.OBBModel}
-_HEADS = {"detect": ["Detect", ["nc"]], "segment": ["Segment", ["nc", 4, 8]]}
+_HEADS = {"detect": ["Detect", ["nc"]], "segment": ["Segment", ["nc", 4, 24]]}
 _HEADS |= {"pose": ["Pose", ["nc", "kpt_shape"]], "obb": ["OBB", ["nc", 1]]}
 _LAYERS = [
     [-1, 1, "Conv", [8, 5, 4]],

@@ -27,9 +27,8 @@ def open_model(source: Source, run_code: bool = False) -> Any:
 
     It has Ultralytics' attributes ``task`` and ``names``, and ``args`` with the arguments of its training.
     """
-    if isinstance(source, Model):
-        source = source.model  # For an exported file this is its path.
-    model = copy_model(source) if isinstance(source, nn.Module) else _read(Path(source), run_code)
+    given: Any = source.model if isinstance(source, Model) else source  # That of an exported file is its path.
+    model: Any = copy_model(given) if isinstance(given, nn.Module) else _read(Path(given), run_code)
     check_supported(model)
     arguments = getattr(model, "args", {})
     model.args, model.task, model.names = dict(arguments), task_of(model), check_class_names(model.names)
@@ -70,7 +69,7 @@ def _read(path: Path, run_code: bool) -> Any:
         raise CheckpointError(
             f"'{path}' holds no Ultralytics model. If it is a state dict, name its model and pass it as --weights."
         )
-    model.args, model.pt_path = content.get("train_args") or getattr(model, "args", {}), str(path)
+    vars(model).update(args=content.get("train_args") or getattr(model, "args", {}), pt_path=str(path))
     return model
 
 

@@ -64,7 +64,8 @@ class Images:
 
     def _target(self, item: dict[str, Any]) -> dict[str, object]:
         (height, width), (left, top) = item["img"].shape[1:], item["ratio_pad"][1]
-        target = {"name": Path(item["im_file"]).name, "window": torch.tensor([left, top, width - left, height - top])}
+        target: dict[str, object] = {"name": Path(item["im_file"]).name}
+        target["window"] = torch.tensor([left, top, width - left, height - top])
         if not self.labelled:
             return target
         boxes = item["bboxes"].clone()

@@ -14,7 +14,7 @@ from fxquant.analysis.tasks import Task
 from fxquant.utils.trees import float_tensors
 
 _TITLES = {"detect": "YOLO", "segment": "YOLO segmentation", "pose": "YOLO pose", "obb": "YOLO OBB, as upright boxes"}
-_AS_IN_VALIDATION = {"iou_thres": 0.7, "multi_label": True, "max_det": 300, "max_time_img": math.inf}
+_AS_IN_VALIDATION: dict[str, Any] = {"iou_thres": 0.7, "multi_label": True, "max_det": 300, "max_time_img": math.inf}
 _MOST_MASKS = 100
 
 

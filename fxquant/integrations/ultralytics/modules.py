@@ -82,6 +82,8 @@ class Layers(nn.Sequential):
 
 
 class DetectionModel(tasks.DetectionModel):
+    model: nn.Sequential
+
     def _predict_once(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not any(args) and not any(kwargs.values()):
             return self.model(x)

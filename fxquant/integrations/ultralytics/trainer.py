@@ -1,6 +1,5 @@
 """Quantization-aware training inside Ultralytics' own trainers."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -44,6 +43,12 @@ class QatTrainer(BaseTrainer):
     config: ClassVar[Mapping[str, object] | None] = None
     calibration: ClassVar[int] = 256
 
+    # Ultralytics sets these.
+    model: Any
+    ema: Any
+    metrics: Any
+    fitness: Any
+
     def __new__(cls, cfg: Any = DEFAULT_CFG, overrides: dict[str, Any] | None = None, **_: Any) -> "QatTrainer":
         if not issubclass(cls, yolo.detect.DetectionTrainer):
             if (task := (overrides or {}).get("task", "detect")) not in _TRAINERS:
@@ -83,7 +88,6 @@ class QatTrainer(BaseTrainer):
 
     def set_model_attributes(self) -> None:
         """Quantize the model. Ultralytics calls this on each rank, before it makes the optimizer, DDP and the EMA."""
-        self.model: Any
         if not is_prepared(self.model):
             self.model.end2end = self.args.nms is False  # The head that the run validates.
             backend, model = backend_for(self.model, self.backend, self.config), traceable(self.model.eval())
@@ -130,7 +134,6 @@ class QatTrainer(BaseTrainer):
                 module.eval()
 
 
-@functools.cache
 def _for_task(cls: type[QatTrainer], task: str) -> type[QatTrainer]:
     return type(cls.__name__, (cls, _TRAINERS[task]), {"__module__": cls.__module__})
 

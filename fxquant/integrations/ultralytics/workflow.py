@@ -114,13 +114,23 @@ def quantize(
         )
         save(quantized, folder / f"{name}.safetensors")
         page, title = f"{name}_report.html", getattr(model, "pt_path", None) or name
-        options = {"task": task_for(model), "names": list(model.names.values()), "title": title, "progress": progress}
-        scored = None if nms else exported  # mAP needs the boxes that a file's NMS drops, so the simulation is scored.
-        summary = report(reference, quantized, measured, folder / page, exported=scored, **options)
+        summary = report(
+            reference,
+            quantized,
+            measured,
+            folder / page,
+            exported=None if nms else exported,  # mAP needs the boxes that a file's NMS drops.
+            task=task_for(model),
+            names=model.names,
+            title=title,
+            progress=progress,
+        )
         files = tuple(Path(out, file.name) for file in sorted(folder.iterdir()))
-    moved = {"onnx": Path(out, exported.onnx.name), "files": tuple(Path(out, x.name) for x in exported.files)}
+    exported = replace(
+        exported, onnx=Path(out, exported.onnx.name), files=tuple(Path(out, x.name) for x in exported.files)
+    )
     summary = replace(summary, path=Path(out, page))
-    return Quantized(quantized, replace(exported, **moved), summary, files, fitted.count if fitted else 0)
+    return Quantized(quantized, exported, summary, files, fitted.count if fitted else 0)
 
 
 def _nms_for(model: Any, nms: bool | NMS) -> NMS | None:
@@ -142,7 +152,9 @@ def deployable(model: Any, end2end: bool) -> Any:
     return model
 
 
-def backend_for(model: nn.Module, backend: BackendType | Backend | str | None, config: object) -> Backend:
+def backend_for(
+    model: nn.Module, backend: BackendType | Backend | str | None, config: Mapping[str, object] | None
+) -> Backend:
     """Return the backend that is asked for. Raise if ``model`` was trained for another, or with another config."""
     settings = Config.parse(config, function_name).as_dict()
     if not is_prepared(model):
@@ -159,7 +171,7 @@ def backend_for(model: nn.Module, backend: BackendType | Backend | str | None, c
 def input_size(model: Any, size: int | Sequence[int] | None) -> Size:
     """Return the height and the width that ``size`` names, or else those of the model's training."""
     given = model.args.get("imgsz", 640) if size is None else size
-    sides = list(given) if isinstance(given, list | tuple) else [given]
+    sides: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
     stride = int(model.stride.max())
     if len(sides) not in (1, 2) or any(type(side) is not int or side < 1 or side % stride for side in sides):
         raise ConfigError(f"The size {given!r} does not fit the model. Give one or two multiples of {stride}.")
