@@ -143,7 +143,9 @@ class Recorder:
             return Operands(weight, bias)  # type: ignore[arg-type]
         require_calibrated_weight(name, layer)
         made = compute(*args, **kwargs)
-        self._calls.append((name, [each and self._number(each) for each in operand_markers(name, made)]))
+        self._calls.append(
+            (name, [None if each is None else self._number(each) for each in operand_markers(name, made)])
+        )
         return made
 
 
@@ -180,7 +182,7 @@ def call_name(name: str, call: int) -> str:
 def _node(number: int, x: Tensor, is_read: bool = True, call: int = 0) -> Tensor:
     """Leave the node of a marker that stands for ``x``. A weight or a bias is not read, as the marker holds it."""
     if not torch.jit.is_tracing():
-        attributes = {"number": number, "call": call}
+        attributes: dict[str, Any] = {"number": number, "call": call}
         return torch.onnx.ops.symbolic(
             f"{DOMAIN}::Marker", [x] * is_read, attributes, dtype=torch.float32, shape=x.shape, version=1
         )

@@ -25,10 +25,11 @@ class Mixed(nn.Module):
     def __init__(self):
         super().__init__()
         self.stem, self.fc, self.matrix = cbr(3, 16), nn.Linear(16, 16), nn.Parameter(torch.randn(2, 16, 8))
+        self.positions = nn.Parameter(torch.randn(999, 8))
 
     def forward(self, x):
         tokens = self.fc(self.stem(x if x.dim() == 4 else x[None]).flatten(2).transpose(1, 2))
-        y = F.linear(tokens, self.matrix[1].t() * 2)
+        y = F.linear(tokens, self.matrix[1].t() * 2) + self.positions[: tokens.shape[1]]
         return y.transpose(1, 2) @ y
 
 

@@ -93,7 +93,8 @@ def _resized(transform: Any, image: Tensor, target: None = None) -> tuple[Tensor
     sides = torch.stack([image.size(-2), image.size(-1)]).double()  # type: ignore[list-item]
     wanted = torch.tensor([transform.min_size[-1], transform.max_size], dtype=torch.float64)
     scale = (wanted / torch.stack([sides.min(), sides.max()])).amin(0, keepdim=True)
-    return F.interpolate(image[None], (sides * scale).long().unbind(), mode="bilinear")[0], target
+    size: Any = (sides * scale).long().unbind()  # In a trace, sizes are tensors.
+    return F.interpolate(image[None], size, mode="bilinear")[0], target
 
 
 @contextmanager

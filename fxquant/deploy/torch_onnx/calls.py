@@ -103,11 +103,13 @@ class _Writer:
             made = compute(*args, **kwargs)
             _require_float32(name, made.weight)
             markers = operand_markers(name, made)
-            return [each and self._spell(each, made.weight.dim(), made.weight.device) for each in markers]
+            return [
+                None if each is None else self._spell(each, made.weight.dim(), made.weight.device) for each in markers
+            ]
 
         modules = [each for each in (layer, getattr(layer, "bn", None), *args) if isinstance(each, nn.Module)]
         found = self.values.apart(modules, spellings, *(self.values.of(each, name) for each in args))
-        weight, bias = (each and each.apply(None, self.barriers) for each in found)
+        weight, bias = (None if each is None else each.apply(None, self.barriers) for each in found)
         assert weight is not None
         return Operands(weight, bias)
 

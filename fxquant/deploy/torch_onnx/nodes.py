@@ -37,7 +37,7 @@ def _decomposed(op_type: str, inputs: list[Tensor], axis: int | None) -> Tensor:
     if not (torch.onnx.is_in_onnx_export() and has_fake_tensors()):
         return _compute(op_type, tuple(inputs), axis)
     dtype = inputs[2].dtype if op_type == "QuantizeLinear" else torch.float32
-    attributes = {} if axis is None else {"axis": axis}
+    attributes: dict[str, Any] = {} if axis is None else {"axis": axis}
     return torch.onnx.ops.symbolic(op_type, inputs, attributes, dtype=dtype, shape=inputs[0].shape)
 
 

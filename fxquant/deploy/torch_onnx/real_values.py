@@ -70,6 +70,7 @@ class RealValues(TorchFunctionMode):
     def apart[Result](self, modules: Iterable[nn.Module], function: Callable[..., Result], *args: object) -> Result:
         """Return ``function(*args)``, which is not traced, and for which ``modules`` hold their real tensors."""
         with ExitStack() as stack:
+            held: dict[str, Any]
             for module in {part for each in modules for part in each.modules()} if self._is_needed else ():
                 for held in (module._parameters, module._buffers):
                     stack.callback(held.update, dict(held))
@@ -102,8 +103,11 @@ class RealValues(TorchFunctionMode):
         if func in CASTS and isinstance(result, Tensor):  # The other operand gives only a type.
             func, args, kwargs = Tensor.to, (args[0], result.device, result.dtype), {}
         leaves = [leaf for _, leaf in leaves_in((args, kwargs), "")]
+        bounds = (bound for x in leaves if isinstance(x, slice) for bound in (x.start, x.stop, x.step))
         is_known = all(self._real(x) is not None for x in leaves if isinstance(x, Tensor))
-        if is_known and not any(isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool) for x in leaves):
+        # To compute with a dynamic size would fix it at the example's.
+        is_known &= not any(isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool) for x in leaves)
+        if is_known and all(isinstance(each, int | None) for each in bounds):
             with suppress(Exception):  # The result then has no value, which matters only if it is a weight.
                 real_args, real_kwargs = map_tensors(self._own_copy, (args, kwargs))
                 real = self._thread.submit(functools.partial(func, *real_args, **real_kwargs)).result()

@@ -19,8 +19,12 @@ from fxquant.runtime.operators import is_dequantize, is_quantize, operand
 from fxquant.utils.trees import map_tensors
 
 _IN_TORCH: dict[str, Callable[..., Tensor]] = {
-    **{"Mul": torch.mul, "Add": torch.add, "Div": torch.div, "Floor": torch.floor},
-    **{"Min": torch.minimum, "Max": torch.maximum},
+    "Mul": torch.mul,
+    "Add": torch.add,
+    "Div": torch.div,
+    "Floor": torch.floor,
+    "Min": torch.minimum,
+    "Max": torch.maximum,
 }
 
 
