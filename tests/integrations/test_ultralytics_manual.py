@@ -4,7 +4,7 @@ import contextlib
 import re
 
 from ultralytics.engine.trainer import BaseTrainer
-from ultralytics.utils import DEFAULT_CFG
+from ultralytics.utils import DEFAULT_CFG, SETTINGS
 
 from tests.integrations.yolo import checkpoint, dataset, slow
 from tests.test_docs import ROOT, blocks
@@ -15,7 +15,7 @@ from tests.test_package import python
 def test_the_samples(tmp_path, monkeypatch):
     dataset(tmp_path), checkpoint(tmp_path / "best.pt")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("ultralytics.cfg.RUNS_DIR", tmp_path / "runs")
+    monkeypatch.setattr("ultralytics.cfg.SETTINGS", {**SETTINGS, "runs_dir": "runs"})
     monkeypatch.setattr("ultralytics.cfg.TESTS_RUNNING", False)
     monkeypatch.setattr(DEFAULT_CFG, "plots", False)
     names, save = {}, BaseTrainer.save_model
