@@ -11,7 +11,7 @@ SIZES = {"min_size": 32, "max_size": 48}
 
 
 def backbone():
-    network = nn.Sequential(cbr(3, 8, stride=2), cbr(8, 8, stride=2))
+    network = nn.Sequential(cbr(3, 8, stride=2), cbr(8, 8, stride=2), nn.GroupNorm(2, 8))
     network.out_channels = 8
     return network
 

@@ -21,8 +21,8 @@ def quantized(model):
 
 
 def test_convert_deploy_verifies_it_at_other_sizes(tmp_path):
-    model, other = quantized(detectors.mask_r_cnn()), torch.rand(3, 49, 30)
-    result = deploy(model, tmp_path, ([torch.rand(3, 40, 48)],), dynamic_axes={"images_0": {1: "h", 2: "w"}})
+    model, other = quantized(detectors.mask_r_cnn()), torch.rand(3, 97, 48)
+    result = deploy(model, tmp_path, ([torch.rand(3, 40, 48)],), dynamic_axes={"images_0": {1: "h"}})
     assert result.verification.tensors > 10 and 20 in result.verification.sizes["h"]
     assert any("TensorRT-RTX cannot build" in note for note in result.notes)
     expected = model([other])

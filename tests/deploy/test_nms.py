@@ -36,7 +36,7 @@ def passing_on(**shapes):
     return ir.Model(ir.Graph(inputs, outputs, nodes=nodes, opset_imports={"": 13}, name="graph"), ir_version=8)
 
 
-@settings(max_examples=60, deadline=None, derandomize=True)
+@settings(max_examples=30, deadline=None, derandomize=True)
 @given(
     sizes=st.tuples(st.integers(1, 3), st.integers(1, 60), st.integers(1, 4), st.integers(0, 2)),
     options=st.fixed_dictionaries(

@@ -38,12 +38,8 @@ def export(model, x, path, route, **options):
     shapes = ({0: torch.export.Dim.DYNAMIC, 2: torch.export.Dim.DYNAMIC},)
     if route == "torchscript":
         torch.onnx.export(model, (x,), path, dynamo=False, dynamic_axes={"x": {0: "n", 2: "h"}}, **options)
-    elif route == "dynamo":
-        torch.onnx.export(model, (x,), path, dynamo=True, dynamic_shapes=shapes, **options)
     else:
-        program = torch.export.export(model, (x,), dynamic_shapes=shapes)
-        assert_same(model(x), program.module()(x))
-        torch.onnx.export(program, f=path, **options)
+        torch.onnx.export(model, (x,), path, dynamo=True, dynamic_shapes=shapes, **options)
     return SimpleNamespace(onnx=path, operators=[node.op_type for node in onnx.load(path).graph.node])
 
 
@@ -54,7 +50,7 @@ def smoothed(model):
     return model
 
 
-@pytest.mark.parametrize("route", ["torchscript", "dynamo", "program"])
+@pytest.mark.parametrize("route", ["torchscript", "dynamo"])
 def test_the_file_is_the_simulation(route, tmp_path):
     model, other = smoothed(calibrated(lively(Mixed()))), torch.randn(3, 3, 12, 16)
     expected = model(other).tanh()
@@ -74,13 +70,15 @@ class Pair(nn.Module):
         return self.first(x) + self.second(y)
 
 
-def test_a_model_that_is_one_graph_is_called_with_its_keywords_and_hooks():
+def test_a_model_that_is_one_graph_is_called_with_its_keywords_and_hooks(tmp_path):
     inputs = {"y": torch.randn(2, 4), "x": torch.randn(2, 4)}
     model = calibrated(Pair().eval(), batch=inputs)
     model.register_forward_hook(lambda module, args, result: 2 * result)
     program = torch.export.export(model, (), inputs)
-    assert sum("onnx_node" in str(node.target) for node in program.graph.nodes) == 8
     assert_same(model(**inputs), program.module()(**inputs))
+    torch.onnx.export(program, f=(path := tmp_path / "net.onnx"), verbose=False)
+    assert [node.op_type for node in onnx.load(path).graph.node].count("DequantizeLinear") == 4
+    assert_same(model(**inputs), Session(SimpleNamespace(onnx=path))(**inputs))
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("tensorrt_rtx"), reason="needs the tensorrt-rtx extra")

@@ -101,15 +101,17 @@ def _resized(transform: Any, image: Tensor, target: None = None) -> tuple[Tensor
 def _refusing_constants() -> Iterator[None]:
     """Raise afterwards if other code than torchvision's has made a Python value of a tensor, which a trace fixes."""
     places: list[str] = []
-    libraries = [Path(str(sys.modules[name].__file__)).parent for name in ("torch", "fxquant")]
-    torchvision = Path(str(sys.modules["torchvision"].__file__)).parent
+    own, core, vision = (Path(str(sys.modules[name].__file__)).parent for name in ("fxquant", "torch", "torchvision"))
+    trusted = (core / "nn", vision)  # torch's layers only check their operands in this way.
+
+    def passes_on(file: Path) -> bool:
+        return "warnings" in file.name or file.is_relative_to(own) or file.parent == core
 
     def note(message: Warning | str, category: type[Warning], *details: object, **more: object) -> None:
         if issubclass(category, torch.jit.TracerWarning) and str(message).startswith(_FIXING):
             frames = [(Path(each.filename), each.lineno) for each in traceback.extract_stack()]
-            frames = [(file, line) for file, line in frames if "warnings" not in file.name]
-            file, line = [each for each in frames if not any(map(each[0].is_relative_to, libraries))][-1]
-            places.extend([] if file.is_relative_to(torchvision) else [f"{file.name}:{line}"])
+            file, line = [each for each in frames if not passes_on(each[0])][-1]
+            places.extend([] if any(map(file.is_relative_to, trusted)) else [f"{file.name}:{line}"])
 
     with warnings.catch_warnings():
         warnings.simplefilter("always")

@@ -59,12 +59,12 @@ def _check(model: nn.Module) -> None:
 @contextmanager
 def _final(model: nn.Module) -> Iterator[None]:
     """Let no range change and no quantizer be made, for a while."""
-    changes = [(vars(each), "_observing", False) for each in quantizers(model).values()]
-    changes += [(vars(each), "closed", True) for each in model.modules() if isinstance(each, Sites)]
+    changes: list[tuple[nn.Module, str, bool]] = [(each, "_observing", False) for each in quantizers(model).values()]
+    changes += [(each, "closed", True) for each in model.modules() if isinstance(each, Sites)]
     with ExitStack() as stack:
-        for state, name, value in changes:
-            stack.callback(state.update, {name: state[name]}) if name in state else stack.callback(state.pop, name)
-            state[name] = value
+        for module, name, value in changes:
+            stack.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, value)
         yield
 
 
