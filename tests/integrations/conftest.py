@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -8,3 +10,10 @@ def torch_settings_kept():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "set_num_threads", lambda _: None)
         yield
+
+
+@pytest.fixture(autouse=True)
+def only_calibration(monkeypatch):
+    """PTQ's steps take a third of the time, and have tests of their own. The slow run includes them."""
+    if not os.environ.get("FXQUANT_TEST_SLOW"):
+        monkeypatch.setattr("fxquant.api.quantize.STEPS", [])

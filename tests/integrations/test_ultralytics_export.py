@@ -91,7 +91,9 @@ def test_the_plan_has_one_graph_for_the_backbone(cli, tmp_path):
     assert len(plan["untraced"]) == 2  # The model itself, and its head.
 
 
-@pytest.mark.parametrize("name", ["yolo11n", "yolo26n-seg", pytest.param("yolov8n-pose", marks=slow)])
+@pytest.mark.parametrize(
+    "name", [pytest.param("yolo11n", marks=slow), "yolo26n-seg", pytest.param("yolov8n-pose", marks=slow)]
+)
 def test_the_traceable_modules_compute_what_ultralytics_does(name):
     model, x = YOLO(f"{name}.yaml").model.train(), pictures(2)  # With batch statistics, the outputs are lively.
     adapted = traceable(model)
