@@ -47,7 +47,7 @@ class SafeSpellings(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if func is Tensor.__getitem__ and isinstance(result, Tensor) and result is not args[0]:
             if result.untyped_storage().data_ptr() == args[0].untyped_storage().data_ptr():
-                self._slices[id(result)] = result, *args
+                self._slices[id(result)] = result, args[0], args[1]
         elif args and result is args[0] and _writes(func, kwargs or {}):
             written = result
             while id(written) in self._slices:

@@ -225,7 +225,7 @@ class AppendNmsPass(ir.passes.InPlacePass):
         outer["area"] = op("Mul", self._columns(sides, 0, 1), self._columns(sides, 1, 2))
         numbers: dict[str, np.generic | list[int]] = {"one": [1], "pair": [1, 1, 2], "halves": [1, 1], "zero": zero}
         outer |= {name: self._constant(x) for name, x in (numbers | {"limit": np.float32(nms.iou_threshold)}).items()}
-        turn = ir.from_proto(onnx.parser.parse_graph(_TURN))
+        turn = ir.serde.deserialize_graph(onnx.parser.parse_graph(_TURN))
         for value in activations(turn):
             value.name = self.editor.fresh(f"nms_turn_{value.name}")
         for node in turn:

@@ -70,7 +70,7 @@ class RealValues(TorchFunctionMode):
     def apart[Result](self, modules: Iterable[nn.Module], function: Callable[..., Result], *args: object) -> Result:
         """Return ``function(*args)``, which is not traced, and for which ``modules`` hold their real tensors."""
         with ExitStack() as stack:
-            held: dict[str, Any]
+            held: Any
             for module in {part for each in modules for part in each.modules()} if self._is_needed else ():
                 for held in (module._parameters, module._buffers):
                     stack.callback(held.update, dict(held))
