@@ -230,8 +230,8 @@ class AppendNmsPass(ir.passes.InPlacePass):
             value.name = self.editor.fresh(f"nms_turn_{value.name}")
         for node in turn:
             node.name = f"{node.op_type}_{node.outputs[0].name}"
-            for index, value in enumerate(node.inputs):
-                node.replace_input_with(index, outer.get(str(value and value.name), value))
+            for index, read in enumerate(node.inputs):
+                node.replace_input_with(index, outer.get(str(read and read.name), read))
         left = op("Where", op("Greater", best, np.float32(nms.score_threshold)), best, zero)
         start = np.int64(nms.max_detections), np.bool(True), left, op("Mul", left, zero)
         return op("Squeeze", self._second_result(op("Loop", *start, body=turn)), [2])

@@ -98,7 +98,7 @@ def make_float(model: nn.Module) -> nn.Module:
     restore_norms(model)
     if TRACED_AS_IN_FORMAT_1 in model._buffers:
         delattr(model, TRACED_AS_IN_FORMAT_1)
-    held: dict[Any, Any]
+    held: Any
     for module in model.modules():
         # The record of preparing, and the hooks and methods that serve the prepared model.
         for held in (vars(module), module._load_state_dict_pre_hooks, module._forward_hooks):
