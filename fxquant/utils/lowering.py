@@ -8,7 +8,8 @@ loaded here, by name, when a lowerable function is first called.
 import functools
 import importlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -40,6 +41,17 @@ def set_kernel_mode(mode: str) -> None:
 
 
 set_kernel_mode(os.environ.get("FXQUANT_KERNELS", "auto"))
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """Run the kernels eagerly. A backward pass is otherwise taken as a sign of training, which repays compiling."""
+    global kernel_mode
+    before, kernel_mode = kernel_mode, "eager"
+    try:
+        yield
+    finally:
+        kernel_mode = before
 
 
 @functools.cache

@@ -26,6 +26,7 @@ from fxquant.ptq.core.inspection import (
 from fxquant.ptq.core.sample import Sample
 from fxquant.scheme import QuantizeScheme
 from fxquant.utils.cuda import deterministic_gradients
+from fxquant.utils.lowering import uncompiled
 from fxquant.utils.metrics import error_weights
 from fxquant.utils.modules import evaluating
 from fxquant.utils.progress import with_progress
@@ -59,7 +60,7 @@ class Projection:
     def backward(self, outputs: object, share: float = 1) -> None:
         """Run the backward pass to the tracked tensors. Squared gradients come out multiplied by ``share``."""
         if (projection := self.of(outputs)).requires_grad:
-            with deterministic_gradients():
+            with deterministic_gradients(), uncompiled():
                 torch.autograd.grad(projection * share**0.5, self._zero, allow_unused=True)
 
 
