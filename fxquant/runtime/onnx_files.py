@@ -65,6 +65,11 @@ def open_model(source: ModelSource, folder: Path = Path()) -> ir.Model:
     return model
 
 
+def fits_protobuf(model: ir.Model, growth: int = 1) -> bool:
+    """Return whether a model can be passed in memory once its weights have grown by that factor."""
+    return growth * sum(x.const_value.nbytes for x in model.graph.initializers.values() if x.const_value) <= 2 * 10**9
+
+
 def input_signatures(graph: onnx.GraphProto) -> dict[str, Signature]:
     """Return the type and shape of each input that a caller feeds."""
     weights, signatures = {tensor.name for tensor in graph.initializer}, {}

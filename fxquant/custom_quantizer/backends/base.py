@@ -67,6 +67,7 @@ class Backend:
     rewrites: tuple[str, ...] = ()  # The passes that fit the marked graph to the runtime, by their keys in REWRITES.
     on_dla: bool = False  # It runs on NVIDIA's DLA, and the plan names what would fall to the GPU.
     rounds_float_layers: bool = False  # A float layer between a DQ and a Q needs a barrier, or it gets quantized.
+    unsigned_codes: bool = False  # The Q/DQ graph writes the int8 codes of activations as uint8.
     dense_convs_only: tuple[str, ...] = ()  # The number formats that are slower than FP16 in narrow convolutions.
 
 

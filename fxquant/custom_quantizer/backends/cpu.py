@@ -38,4 +38,5 @@ OPENVINO = Backend(
     residual=TENSORRT.residual,
     unsigned_after_relu=True,
     writers=("openvino",),
+    unsigned_codes=True,
 )

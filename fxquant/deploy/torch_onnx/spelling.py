@@ -16,6 +16,7 @@ from fxquant.deploy.torch_onnx.barriers import Barriers
 from fxquant.deploy.torch_onnx.nodes import LOWEST_OPSET, onnx_node
 from fxquant.errors import ExportError
 from fxquant.runtime.operators import is_dequantize, is_quantize, operand
+from fxquant.runtime.unsigned_codes import UnsignedCodesPass
 from fxquant.utils.trees import map_tensors
 
 _IN_TORCH: dict[str, Callable[..., Tensor]] = {
@@ -81,4 +82,6 @@ def _graph(marker: Marker, backend: Backend, rank: int) -> ir.Graph:
     markers = [marker]
     for each in (RemoveIdleMarkersPass(markers), SmoothingPass(markers), QdqPass(markers, backend.float_weights)):
         each(model)
+    if backend.unsigned_codes:
+        UnsignedCodesPass()(model)
     return model.graph

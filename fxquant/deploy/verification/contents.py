@@ -24,6 +24,7 @@ from fxquant.formats import BlockScaled
 from fxquant.runtime.half import half_scale
 from fxquant.runtime.operators import operand
 from fxquant.runtime.tables import read_table
+from fxquant.runtime.unsigned_codes import SHIFT
 
 _ROUNDING = ("QuantizeLinear", "DequantizeLinear", "Identity", "Cast")
 
@@ -61,7 +62,8 @@ def _fault(graph: ir.Graph, name: str, step: Record, smoothing_scales: list[Tens
         layout = stored_axis, node.attributes.get_int("block_size", 0)
         if layout != (axis, grid.block_size):
             return f"its axis and block size are {layout}, not {(axis, grid.block_size)}"
-        if not torch.equal(_tensor(node.inputs[2]).float().reshape(-1), grid.zero_point.reshape(-1)):
+        shift = SHIFT * bool(step.round and grid.quant_min < 0 and operand(node, 2).dtype == ir.DataType.UINT8)
+        if not torch.equal(_tensor(node.inputs[2]).float().reshape(-1), grid.zero_point.reshape(-1) + shift):
             return "its zero point differs"
         scale = _tensor(node.inputs[1]).reshape(-1)
         folded = [each for each in smoothing_scales if not step.round and len(each) == len(scale)]

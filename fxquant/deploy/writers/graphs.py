@@ -11,6 +11,7 @@ from fxquant.deploy.passes.qdq import QdqPass
 from fxquant.deploy.writers.job import Job, register_writer
 from fxquant.runtime.onnx_files import save_model
 from fxquant.runtime.runners.on_onnxruntime import save_fused
+from fxquant.runtime.unsigned_codes import UnsignedCodesPass
 
 
 def qdq_graph(marked: MarkedModel, backend: Backend) -> ir.Model:
@@ -18,6 +19,8 @@ def qdq_graph(marked: MarkedModel, backend: Backend) -> ir.Model:
     model = QdqPass(marked.markers, backend.float_weights)(marked.model.clone()).model
     if backend.rounds_float_layers:
         OptimizerBarrierPass()(model)
+    if backend.unsigned_codes:
+        UnsignedCodesPass()(model)
     RemoveUnusedNodesPass()(model)
     return model
 

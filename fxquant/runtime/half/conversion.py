@@ -20,13 +20,12 @@ from fxquant.kinds import Kind
 from fxquant.runtime.block_formats import gives_values, is_block_dequantize, is_dynamic_quantize
 from fxquant.runtime.editor import Editor
 from fxquant.runtime.half.choice import HalfChoice
-from fxquant.runtime.onnx_files import ModelSource, open_model
+from fxquant.runtime.onnx_files import ModelSource, fits_protobuf, open_model
 from fxquant.runtime.operators import COPYING, activations, constant, is_dequantize, is_quantize, kind_of, operand
 
 _FLOAT, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 _MARK = "fxquant.fp16"  # In the metadata of a model that has been converted.
 _OUTPUT_TYPE = "output_dtype"
-_MOST_TO_WIDEN = 10**9  # In bytes.
 LOWEST_OPSET = 19
 """The first opset whose Q/DQ nodes take FP16."""
 
@@ -39,8 +38,7 @@ def holds_half(model: ir.Model) -> bool:
 def widened(source: ModelSource) -> ModelSource:
     """Return a model for a CPU runtime: in FP32 if it `holds_half` and then fits one protobuf, and else as it is."""
     model = open_model(source)
-    size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
-    if not holds_half(model) or size > _MOST_TO_WIDEN:
+    if not holds_half(model) or not fits_protobuf(model, growth=2):
         return source
     return ir.to_proto(ir.external_data.load_to_model(WidenPass()(model).model))
 

@@ -4,13 +4,15 @@ import functools
 from collections.abc import Sequence
 
 import numpy as np
+import onnx_ir as ir
 
 from fxquant.runtime.half import widened
 from fxquant.runtime.loading import load_runtime
-from fxquant.runtime.onnx_files import ModelSource, open_model
+from fxquant.runtime.onnx_files import ModelSource, fits_protobuf, open_model
 from fxquant.runtime.report import Layer
 from fxquant.runtime.runners.base import Runner
 from fxquant.runtime.runners.saturation import has_wide_products, saturates
+from fxquant.runtime.unsigned_codes import UnsignedCodesPass
 from fxquant.utils.logger import logger
 
 _WEIGHTED = ("Convolution", "Deconvolution", "FullyConnected", "MatMul")
@@ -29,7 +31,7 @@ class OpenVinoRunner(Runner):
     def __init__(
         self, model: ModelSource, *, threads: int | None = None, exact: bool = True, fp32: bool = True
     ) -> None:
-        super().__init__(model := widened(model), threads)
+        super().__init__(model := _with_unsigned_codes(widened(model)), threads)
         core = load_runtime("openvino").Core()
         # Left to itself, OpenVINO picks bf16 or f16 for float layers where it can, and may round their inputs to INT8.
         settings: dict[str, str | int] = {"DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
@@ -61,6 +63,12 @@ class OpenVinoRunner(Runner):
         self._request.start_async(feed)
         self._request.wait()
         return [tensor.data.copy() for tensor in self._request.output_tensors]
+
+
+def _with_unsigned_codes(source: ModelSource) -> ModelSource:
+    """Return the model without the int8 activations that OpenVINO may get wrong, if it then fits one protobuf."""
+    result = UnsignedCodesPass()(model := open_model(source))
+    return ir.to_proto(ir.external_data.load_to_model(model)) if result.modified and fits_protobuf(model) else source
 
 
 @functools.cache
