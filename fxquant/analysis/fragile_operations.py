@@ -76,7 +76,7 @@ def _suspects(model: nn.Module, survey: Survey, costs: dict[str, LayerCost], che
     def may_change(each: _Suspect) -> bool:
         """Return whether the user has neither named a suspect in the config nor given it a narrow width."""
         weights = (call.quantizer for call in calls.get(each.layer or "", ()))
-        named = any(rules.selects(selector, name) for selector in rules.config.layers for name in each.operations)
+        named = any(map(rules.names, each.operations))
         narrow = any(q.bitwidth < usual[q.for_weight] for q in (*weights, *each.quantizers))
         return bool(each.operations) and not named and not narrow
 

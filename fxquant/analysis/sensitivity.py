@@ -17,10 +17,10 @@ from torch import Tensor, nn
 
 from fxquant.analysis.baseline import Baseline
 from fxquant.analysis.hessian import Loss, curvature
-from fxquant.analysis.work import multiply_adds
 from fxquant.errors import ConfigError, unknown
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.fake_quantize.rounding import fake_quantize
+from fxquant.graph.ops import multiply_adds
 from fxquant.nn import QuantizedLayer
 from fxquant.nn.weights import Operands, QuantizedWeights
 from fxquant.observer import MSEObserver

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from fxquant.fake_quantize import FakeQuantize
-from fxquant.graph.ops import function_op
+from fxquant.graph.ops import function_op, multiply_adds
 from fxquant.kinds import PRODUCTS, Kind
 from fxquant.nn.interception import intercept
 from fxquant.nn.weights import Operands
@@ -42,15 +42,6 @@ class _Counter(TorchFunctionMode):
         elif rearranges and torch.is_tensor(result) and args[0] in self.rounded:
             self.rounded[result] = True
         return result
-
-
-def multiply_adds(kind: Kind, first: Tensor, second: Tensor, result: Tensor) -> int:
-    """Return the multiply-adds of a product with these two operands."""
-    if kind is Kind.ATTENTION:
-        return (first.numel() + result.numel()) * second.shape[-2]
-    if kind in (Kind.MATMUL, Kind.LINEAR):
-        return result.numel() * first.shape[-1]
-    return (first if kind is Kind.DECONV else result).numel() * second[0].numel()
 
 
 def quantized_share(model: nn.Module, batch: RecordedBatch) -> float:

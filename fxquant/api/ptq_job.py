@@ -21,6 +21,7 @@ from fxquant.ptq.calibration import Forward, calibrate
 from fxquant.ptq.core.ranks import Ranks
 from fxquant.ptq.core.sample import Recorder, float_reference
 from fxquant.ptq.core.steps import UNMEASURABLE, Context, Outcome, Step, improves, mean_error, run_steps
+from fxquant.ptq.heads import find_head_layers
 from fxquant.utils.logger import logger
 from fxquant.utils.metrics import OutputErrors
 from fxquant.utils.modules import copy_model, evaluating
@@ -60,6 +61,19 @@ class PtqJob:
         self.context = Context(reference, self.ranks.pool(recorder.sample, prepared, forward), progress)
         self.plain = self.ranks.first(self.context.measure(prepared))  # The errors of plain calibration.
         self.calibrated = Outcome(prepared, self.plain)
+
+    def spare_head(self, start: Outcome) -> Outcome:
+        """Return ``start``, or a better one that does not round the logits of the head. Later models follow it."""
+        context = self.context
+        if not (found := self.ranks.first(find_head_layers(start.model, context.sample.batches[0]))):
+            return start
+        settings = {name: {"exclude": reason} for name, reason in found.items()}
+        context.sample.calibrate(model := self._prepare(settings), context.progress, self.ranks.together)
+        errors = self.ranks.first(context.measure(model))
+        if self.plain.by_output and not improves(errors, self.plain, self.plain):
+            return start
+        self.config = with_layers(self.config, settings)
+        return Outcome(model, errors)
 
     def improve(self, start: Outcome) -> Outcome:
         """Run the steps on the model of ``start``, in place. All ranks end with the result of the first."""

@@ -64,7 +64,7 @@ def quantize(
         quantizes_attention = None if excluded is None else not excluded
         settings["extra_quantizer_dict"]["exclude_attention"] = True
     job = PtqJob(model, target, settings, STEPS, batches, forward, progress, sync, quantizes_attention)
-    first = job.improve(job.calibrated)
+    first = job.improve(job.spare_head(job.calibrated))
     outcome = job.protect_fragile_operations(first)
     if evaluate is not None and max_drop is not None:
         outcome = job.limit_drop(outcome, job.rank_layers(first), evaluate, max_drop)

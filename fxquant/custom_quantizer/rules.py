@@ -104,6 +104,10 @@ class Rules:
             return selector in self._types.get(path, ())
         return path == selector or fnmatchcase(path, selector)
 
+    def names(self, path: str) -> bool:
+        """Return whether the config's ``layers`` has an entry for this very module or operation."""
+        return any(self.selects(selector, path) for selector in self.config.layers)
+
     def _selects_a_module(self, selector: str) -> bool:
         return any(self.selects(selector, path) for path in self._types)
 

@@ -266,3 +266,12 @@ def flattens_to_rows(node: fx.Node, module: nn.Module | None) -> bool:
         return (*options, *node.kwargs.values()) in ((1,), (1, -1))
     sizes = options[0] if len(options) == 1 and isinstance(options[0], tuple | list) else options
     return name in ("view", "reshape") and len(sizes) == 2
+
+
+def multiply_adds(kind: Kind, first: Tensor, second: Tensor, result: Tensor) -> int:
+    """Return the multiply-adds of a product with these two operands."""
+    if kind is Kind.ATTENTION:
+        return (first.numel() + result.numel()) * second.shape[-2]
+    if kind in (Kind.MATMUL, Kind.LINEAR):
+        return result.numel() * first.shape[-1]
+    return (first if kind is Kind.DECONV else result).numel() * second[0].numel()

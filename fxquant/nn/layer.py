@@ -110,7 +110,7 @@ class QuantizedLayer(FoldedWeights):
     def before_training_bn(self, inputs: LayerInputs) -> Tensor:
         """Return the layer's output before BN, with the weight rounded to the folded grid."""
         weight = self.rounded_as_if_folded(inputs.weight, inputs.source, inputs.scale)
-        return self._unfolded_product(inputs, Operands(weight, inputs.bias))
+        return self._unfolded_product(inputs, Operands(weight, self.compensated(inputs.bias, weight, inputs.source)))
 
     @lowerable
     def product(
@@ -165,7 +165,8 @@ class QuantizedLayer(FoldedWeights):
     def _with_batch_statistics_folded(self, inputs: LayerInputs, bn: nn.Module) -> Tensor:
         """Return the output before the activation, with the statistics of a float pass folded in."""
         x, weight, bias, source, scale, shift, output_size = inputs
-        y = self.compute(x, self.rescaled(weight, source), bias, output_size)
+        rescaled = self.rescaled(weight, source)
+        y = self.compute(x, rescaled, self.compensated(bias, rescaled, source), output_size)
         bn(y.detach())  # For its running statistics.
         statistics = torch.var_mean(y.float(), [axis for axis in range(y.dim()) if axis != 1], correction=0)
         operands = self.operands(weight, bias, source, scale, shift, fold=True, statistics=statistics)

@@ -57,10 +57,11 @@ class QuantizedWeights(nn.Module):
         return (weight / self.by_input_channel(source.smoothing_scale, weight)).to(weight.dtype)
 
     def compensated(self, bias: Tensor | None, weight: Tensor, source: FakeQuantize | None) -> Tensor | None:
-        """Return the bias that, together with this matrix, undoes the offset of its input's quantizer."""
-        if source is None or source.offset is None or bias is None:
+        """Return the bias that, together with this weight, undoes the offset of its input's quantizer."""
+        if source is None or source.offset is None:
             return bias
-        return (bias - source.offset * weight.sum(1 - self.output_axis, dtype=torch.float32)).to(bias.dtype)
+        shift = source.offset * weight.movedim(self.output_axis, 0).flatten(1).sum(1, dtype=torch.float32)
+        return -shift.to(weight.dtype) if bias is None else (bias - shift).to(bias.dtype)
 
     def by_input_channel(self, values: Tensor, weight: Tensor) -> Tensor:
         """Return a vector over the input channels in a shape that multiplies the weight."""

@@ -45,9 +45,10 @@ def shift_by_mean_error(layer: Regression, weight: Tensor, always: bool = False)
     """Add to the bias the mean error that ``weight`` leaves. Unless ``always``, that must help the held-out rows."""
     if layer.call.has_bias:
         shift, error = layer.mean_target - layer.mean_x @ weight.mT, layer.held_out_error(weight)
-        if always or error.norm() < (error + shift).norm():
-            rows = error.shape[1] + layer.x.shape[1]
-            layer.call.shift_bias((shift + error.sum(1, keepdim=True) / rows).reshape(-1))
+        roots = layer.held_roots
+        if always or error.norm() < (error + shift * roots).norm():
+            rows = roots.square().sum() + layer.x.shape[1]
+            layer.call.shift_bias((shift + (error * roots).sum(1, keepdim=True) / rows).reshape(-1))
 
 
 def _correct_from_outputs(pairs: ProductPairs) -> None:

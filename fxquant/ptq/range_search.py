@@ -11,10 +11,12 @@ from fxquant.custom_quantizer.preparation import preparation_of
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.graph.passes.equalization_groups import equalization_groups
 from fxquant.graph.sync.install import regions_of
+from fxquant.nn import QuantizedLayer
+from fxquant.nn.layer_kinds import layer_kind
 from fxquant.nn.ranges import quantizers
 from fxquant.ptq.calibration import Forward
 from fxquant.ptq.core.error_estimates import Influence, best_range, fill_histograms, measure_ranges
-from fxquant.ptq.core.inspection import Survey
+from fxquant.ptq.core.inspection import LayerCall, Survey
 from fxquant.ptq.core.sample import Sample
 from fxquant.ptq.core.steps import Candidate, Context, run_alone
 from fxquant.ptq.smoothing import smooth
@@ -81,12 +83,20 @@ def range_search_step(model: nn.Module, context: Context, rescale: bool = True) 
 
 def _wants_offset(quantizer: FakeQuantize, influence: Influence) -> bool:
     """Return whether a tensor leaves half of its grid unused, and the biases of its readers could undo an offset."""
-    can_undo = all(
-        call.bias is not None and call.norm is None and not call.quantizer.scheme.block_size
-        for call in influence.readers.values()
-    )
-    one_sided = quantizer.scheme.signed and bool(-influence.low.min() < influence.high.max() / 4)
-    return can_undo and one_sided and quantizer.rescaling == "weights" and influence.trailing_axes == 0
+    if quantizer.rescaling != "weights" or influence.trailing_axes is None or not quantizer.scheme.signed:
+        return False
+    if influence.trailing_axes and bool(influence.low.min() >= 0):
+        return False  # A ReLU runs inside its convolution's kernel only if nothing stands before the rounding.
+    one_sided = bool(-influence.low.min() < influence.high.max() / 4)
+    return one_sided and all(map(_can_undo_offset, influence.readers.values()))
+
+
+def _can_undo_offset(call: LayerCall) -> bool:
+    if call.quantizer.scheme.block_size:
+        return False
+    if isinstance(call.layer, QuantizedLayer):
+        return layer_kind(call.layer).sums_whole_windows
+    return call.weight.dim() == 2 and call.bias is not None  # The options of a function may change from call to call.
 
 
 def _set_range(quantizer: FakeQuantize, influence: Influence) -> None:
@@ -96,6 +106,6 @@ def _set_range(quantizer: FakeQuantize, influence: Influence) -> None:
         quantizer.set_range(best.low, best.high)
         return
     scale, zero_point = influence.scheme.fit(best.low, best.high)
-    quantizer.add_smoothing_scale(torch.ones_like(influence.low))
+    quantizer.add_smoothing_scale(torch.ones_like(influence.low).reshape(-1, *[1] * (influence.trailing_axes or 0)))
     quantizer.offset = ((zero_point + quantizer.quant_min) * scale).reshape(1)
     quantizer.set_range(-quantizer.quant_max * scale, quantizer.quant_max * scale)

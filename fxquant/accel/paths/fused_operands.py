@@ -204,8 +204,15 @@ def _unfolded(bias: Tensor | None, source: FakeQuantize | None) -> _Folded:
     return _Folded(bias, input_offset=None if source is None or source.offset is None else source.offset.data)
 
 
-def _has_plain_bias(weights: QuantizedWeights, weight: Tensor, bias: Tensor | None, source: object) -> bool:
-    return applies(weights, weight) and (bias is None or (is_plain_float(bias) and bias.shape == weight.shape[:1]))
+def _needs_new_bias(bias: object, source: FakeQuantize | None) -> bool:
+    """Return whether an offset has to be undone in a layer without a bias, which the kernel does not do."""
+    return bias is None and source is not None and source.offset is not None
+
+
+def _has_plain_bias(weights: QuantizedWeights, weight: Tensor, bias: Tensor | None, source: Any) -> bool:
+    if not applies(weights, weight) or _needs_new_bias(bias, source):
+        return False
+    return bias is None or (is_plain_float(bias) and bias.shape == weight.shape[:1])
 
 
 @lowers(QuantizedWeights.operands, when=_has_plain_bias)
@@ -221,10 +228,11 @@ def _rounded(layer: QuantizedLayer, weight: Tensor, source: FakeQuantize | None,
 
 
 def _has_no_constants(
-    layer: QuantizedLayer, weight: Tensor, bias: object, source: object, *others: object, **options: object
+    layer: QuantizedLayer, weight: Tensor, bias: object, source: Any, *others: object, **options: object
 ) -> bool:
     plain = all(each is None for each in others) and options.keys() <= {"fold"}
-    return plain and applies(layer, weight)
+    folds_norm = options.get("fold") and layer.bn is not None
+    return plain and applies(layer, weight) and bool(folds_norm or not _needs_new_bias(bias, source))
 
 
 @lowers(QuantizedLayer.operands, when=_has_no_constants)

@@ -105,7 +105,7 @@ def drop_broken_factors(region: Region) -> None:
 def _cancels(region: Region, node: fx.Node, quantizer: FakeQuantize, in_intact_group: bool) -> bool:
     """Return whether the readers of a quantizer's node can still undo its factor and its offset."""
     layers = [layer for each in region.readers(node) if isinstance(layer := region.called(each), QuantizedLayer)]
-    if quantizer.offset is not None and any(each.bias is None or each.bn is not None for each in layers):
+    if quantizer.offset is not None and not all(layer_kind(each).sums_whole_windows for each in layers):
         return False
     widths = {layer_kind(each).input_channels for each in layers}
     if quantizer.smoothing_scale is not None and widths and quantizer.smoothing_scale.numel() not in {1, *widths}:

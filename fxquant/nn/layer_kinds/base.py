@@ -19,6 +19,7 @@ class LayerKind(ABC):
     output_channels: int
     groups = 1
     spatial_dims = 0  # The number of axes that follow the channels in the input and in the output.
+    sums_whole_windows = False  # Whether each result has a term for every weight, so that a bias can undo an offset.
 
     @abstractmethod
     def __init__(self, layer: nn.Module) -> None:

@@ -16,6 +16,7 @@ class Conv(LayerKind):
         self.layer, self.groups, self.spatial_dims = layer, layer.groups, len(layer.kernel_size)
         self.input_channels, self.output_channels = layer.in_channels, layer.out_channels
         self.weight_shape = layer.out_channels, layer.in_channels // layer.groups, *layer.kernel_size
+        self.sums_whole_windows = layer.padding in ("valid", (0,) * self.spatial_dims)
 
     def run(self, x: Tensor, weight: Tensor, bias: Tensor | None, output_size: list[int] | None) -> Tensor:
         return self.layer._conv_forward(x, weight, bias)

@@ -10,6 +10,7 @@ from fxquant.nn.layer_kinds.base import LayerKind
 class Linear(LayerKind):
     classes = (nn.Linear,)
     op_kind = Kind.LINEAR
+    sums_whole_windows = True
 
     def __init__(self, layer: nn.Linear) -> None:
         self.output_channels, self.input_channels = self.weight_shape = layer.out_features, layer.in_features

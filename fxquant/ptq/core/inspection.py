@@ -221,6 +221,7 @@ class RunningProduct:
     args: list[Any]
     kwargs: dict[str, object]
     takes_bias: bool  # Whether the layer's bias is the third argument.
+    importance: Tensor | None = None  # A weight for each position of the result, if a fit is to use such.
 
     @property
     def input(self) -> Tensor:
@@ -234,7 +235,7 @@ class RunningProduct:
         if operands is not None:
             args[self.op.operands[1]] = operands.weight
             if self.takes_bias:
-                args[2] = operands.bias
+                args[2:3] = [operands.bias]
         if len({each.dtype for each in args if isinstance(each, Tensor)}) > 1:  # Autocast may be off by now.
             args = [each.float() if isinstance(each, Tensor) else each for each in args]
         return self.function(*args, **self.kwargs)

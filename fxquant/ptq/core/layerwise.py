@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.nn.weights import Operands
+from fxquant.ptq.core.importance import Importances, position_importances
 from fxquant.ptq.core.inspection import (
     LayerCall,
     ProductMode,
@@ -41,7 +42,8 @@ def fit_model(model: nn.Module, sample: Sample, method: LayerMethod, progress: b
     reference, survey = copy_model(model), Survey(model, sample.batches[0])
     batches = sample.first(_MEMORY / (5 * survey.memory_ratio))
     with evaluating(model), evaluating(reference), side_by_side(model, reference, batches) as models:
-        models.fit_layers(survey.fittable_layers(), method, progress)
+        importances = position_importances(reference, batches[: len(models.passes)], progress)
+        replace(models, importances=importances).fit_layers(survey.fittable_layers(), method, progress)
 
 
 @contextmanager
@@ -61,21 +63,23 @@ class SideBySide:
     reference: nn.Module
     passes: Sequence[tuple[Pass, Pass]]
     interleave: bool
+    importances: Sequence[Importances] = ()  # For each pair of passes, if they are known.
 
     @contextmanager
     def running(self, before_product: Callable[[RunningProduct], None]) -> Iterator[Iterator[tuple[Any, list[Any]]]]:
         """Yield an iterator over the keys at which the passes ``pause``, each with the pairs of values left there."""
         thread = threading.local()
 
-        def compute(rounds: bool, product: RunningProduct) -> Tensor:
-            before_product(product)
+        def compute(rounds: bool, importances: Importances, product: RunningProduct) -> Tensor:
+            before_product(replace(product, importance=importances.get(product.call.name)))
             return product.run(product.call.operands() if rounds else None)
 
-        def run(one_pass: Pass, rounds: bool) -> None:
-            with ProductMode(partial(compute, rounds)) as thread.products:
+        def run(one_pass: Pass, rounds: bool, importances: Importances) -> None:
+            with ProductMode(partial(compute, rounds, importances)) as thread.products:
                 one_pass()
 
-        passes = [partial(run, each, not index) for pair in self.passes for index, each in enumerate(pair)]
+        pairs = zip(self.passes, self.importances or [{}] * len(self.passes), strict=True)
+        passes = [partial(run, each, not index, own) for pair, own in pairs for index, each in enumerate(pair)]
         with (
             intercepting_layers(self.model, lambda call: thread.products.operands(call)),
             intercepting_layers(self.reference, lambda call: thread.products.operands(call)),

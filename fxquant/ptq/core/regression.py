@@ -18,6 +18,7 @@ class Regression:
     """Holds sampled rows of a layer's input, ``x``, and the float layer's output for them, ``target``.
 
     Both are [groups, rows, channels], and centred if the layer has a bias. The last fifth of the rows is held out.
+    Each row is multiplied by the root of its weight, so that a plain least-squares fit is the weighted one.
     """
 
     def __init__(self, pairs: ProductPairs, generator: torch.Generator) -> None:
@@ -28,7 +29,8 @@ class Regression:
         width = self.weight.shape[2]
         wanted = min(_MOST_ROWS if self._groups == 1 else _MOST_ROWS // 4, _MOST_ELEMENTS // (self._groups * width))
         rows = [_sample_rows(pair, -(-wanted // len(pairs)), generator) for pair in pairs]
-        x, exact = (torch.cat(each).unflatten(1, (-1, width)).transpose(0, 1) for each in zip(*rows, strict=True))
+        x, exact, weights = map(torch.cat, zip(*rows, strict=True))
+        x, exact = (each.unflatten(1, (-1, width)).transpose(0, 1) for each in (x, exact))
         held = sum(len(pair[0]) for pair in rows[-max(1, len(rows) // 5) :]) if len(rows) > 1 else x.shape[1] // 5
         del rows
         if (source := self.call.source) is not None and source.offset is not None:
@@ -40,11 +42,12 @@ class Regression:
         target = matmul(exact, self.weight.mT)
         del exact
         sizes = [x.shape[1] - held, held]
-        self.mean_x, self.mean_target = (
-            each[:, : sizes[0]].mean(1, keepdim=True) * self.call.has_bias for each in (x, target)
-        )
-        self.x, self._held_x = x.sub_(self.mean_x).contiguous().split(sizes, 1)
-        self.target, self._held_target = target.sub_(self.mean_target).split(sizes, 1)
+        weights = weights[:, None] / weights[: sizes[0]].mean()
+        shares, roots = weights[: sizes[0]].T * (self.call.has_bias / max(1, sizes[0])), weights.sqrt()
+        self.mean_x, self.mean_target = (shares[None] @ each[:, : sizes[0]] for each in (x, target))
+        self.x, self._held_x = x.sub_(self.mean_x).mul_(roots).contiguous().split(sizes, 1)
+        self.target, self._held_target = target.sub_(self.mean_target).mul_(roots).split(sizes, 1)
+        self.held_roots = roots[sizes[0] :]
 
     def as_matrix(self, weight: Tensor) -> Tensor:
         """Return a tensor that broadcasts to the layer's weight as [groups, outputs, inputs]."""
@@ -64,12 +67,22 @@ class Regression:
 
 
 def _sample_rows(products: Sequence[RunningProduct], count: int, generator: torch.Generator) -> list[Tensor]:
-    """Return at most ``count`` windows of each product's input, from the same random positions, as [count, window]."""
+    """Return at most ``count`` windows of each product's input as [count, window], and then the weight of each.
+
+    The positions are random, and the same for all products. With importances this is priority sampling (Duffield et
+    al., 2007): an important position is always taken, and one that was taken by luck stands for the others like it.
+    """
     views = [_windows(product) for product in products]
     positions = views[0][0].shape[: views[0][1]]
-    chosen = torch.randperm(positions.numel(), generator=generator, device="cpu")[:count].to(views[0][0].device)
+    luck = 1 - torch.rand(positions.numel(), generator=generator, device="cpu").to(views[0][0].device)
+    importance = products[0].importance
+    if importance is None or importance.shape != luck.shape:
+        importance = torch.ones_like(luck)
+    priorities, chosen = (importance / luck).topk(min(count + 1, len(luck)))
+    threshold, chosen = priorities[count:].sum(), chosen[:count]
+    chosen = chosen[torch.randperm(len(chosen), generator=generator, device="cpu")]  # The last may be held out.
     index = torch.unravel_index(chosen, positions)
-    return [view[index].flatten(1).float() for view, _ in views]
+    return [*(view[index].flatten(1).float() for view, _ in views), importance[chosen].clamp_min(threshold)]
 
 
 def _windows(product: RunningProduct) -> tuple[Tensor, int]:
