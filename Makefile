@@ -2,7 +2,7 @@ VENV ?= .venv
 BASE_PYTHON ?= python$(shell cat .python-version)
 PYTHON := $(VENV)/bin/python
 STUBS := $(VENV)/stubs
-# PHOTOS=path, FASHION=path and TINY_IMAGENET=path add the accuracy benchmarks to "make bench".
+# PHOTOS=path, FASHION=path, TINY_IMAGENET=path, COCO=path and YOLO=file.py:factory add the accuracy benchmarks to "make bench".
 
 .PHONY: quickstart test test-runtime matrix gpu lint bench
 
@@ -71,9 +71,13 @@ ifdef PHOTOS
 	$(PYTHON) benchmarks/latency.py out/latency
 	$(PYTHON) benchmarks/reconstruction.py "$(PHOTOS)" --steps 150
 	$(PYTHON) benchmarks/reconstruction.py "$(PHOTOS)" --activation-bits 4
-	$(PYTHON) benchmarks/detector.py "$(PHOTOS)"
-	$(PYTHON) benchmarks/detector.py "$(PHOTOS)" --size 224 --calibration 128
 	$(PYTHON) benchmarks/qat_recipes.py "$(PHOTOS)"
+endif
+ifdef COCO
+	$(PYTHON) benchmarks/detectors.py "$(COCO)" out/detr --model detr --size 224 --calibration 64 --backends tensorrt
+ifdef YOLO
+	$(PYTHON) benchmarks/detectors.py "$(COCO)" out/yolo --model "$(YOLO)"
+endif
 endif
 ifdef TINY_IMAGENET
 	$(PYTHON) benchmarks/qat_accuracy.py "$(TINY_IMAGENET)"

@@ -19,12 +19,18 @@ def export_float(model, path):
     onnx.save(graph, path)
 
 
-def modelopt(model, images):
+def modelopt(model, images, excluded=()):
     from qat_peers import import_modelopt
 
     mtq = import_modelopt()
 
-    return mtq.quantize(copy.deepcopy(model), mtq.INT8_DEFAULT_CFG, lambda m: [m(x).shape for x in images.split(16)])
+    with torch.no_grad():
+        model = mtq.quantize(
+            copy.deepcopy(model), mtq.INT8_DEFAULT_CFG, lambda m: [len(m(x)) for x in images.split(16)]
+        )
+    for name in excluded:
+        mtq.disable_quantizer(model, f"{name}.*")
+    return model
 
 
 def onnxruntime(source, target, images, method):
@@ -53,11 +59,13 @@ def onnxruntime(source, target, images, method):
     )
 
 
-def nncf(source, target, images, transformer):
+def nncf(source, target, images, transformer, ignored=()):
     os.environ["NNCF_CI"], sys.modules["openvino_telemetry"] = "1", None  # No telemetry.
     load_runtime("onnxruntime"), load_runtime("openvino")
     import nncf
 
     data = nncf.Dataset(images.numpy(), lambda image: {"x": image[np.newaxis]})
     kind = nncf.ModelType.TRANSFORMER if transformer else None
-    onnx.save(nncf.quantize(onnx.load(source), data, subset_size=len(images), model_type=kind), target)
+    scope = nncf.IgnoredScope(names=list(ignored), validate=False)
+    result = nncf.quantize(onnx.load(source), data, subset_size=len(images), model_type=kind, ignored_scope=scope)
+    onnx.save(result, target)
