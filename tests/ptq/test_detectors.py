@@ -72,13 +72,20 @@ def shifted(model):
 
 
 @pytest.mark.parametrize("unit", [Unit, UntracedUnit])
-def test_offsets_before_unpadded_convolutions_gain_and_are_exported(unit, tmp_path, monkeypatch):
-    model, x = yolo(unit), smooth(8)
+def test_offsets_before_unpadded_convolutions_gain(unit, monkeypatch):
+    model, x = lively(nn.Sequential(unit(3, 16, 3), *(unit(16, 16, 1) for _ in range(4)))), smooth(8)
+    torch.optim.swa_utils.update_bn([smooth(32)], model)
     result = with_offsets(model)
     monkeypatch.setattr(range_search, "_wants_offset", lambda *_: False)
+    assert snr(model(x), result(x)) > snr(model(x), with_offsets(model)(x)) + 1
+
+
+@pytest.mark.parametrize("unit", [Unit, UntracedUnit])
+def test_offsets_are_exact_in_float_and_are_exported(unit, tmp_path):
+    model, x = yolo(unit), smooth(8)
+    result = with_offsets(model)
     with torch.no_grad():
         assert len(shifted(result)) >= 3
-        assert snr(model(x), result(x)) > snr(model(x), with_offsets(model)(x)) + 1
         with in_float(result):  # Also at the border, where an offset before a padded convolution would show.
             assert snr(model(x), result(x)) > 90
         assert snr(result(x), run(export(result, tmp_path, x).onnx, x)) > 50
