@@ -15,11 +15,14 @@ from fxquant.deploy.export.interface import Interface
 from fxquant.deploy.export.state import with_state
 from fxquant.errors import ConfigError
 from fxquant.runtime import create_runner
+from fxquant.runtime.nms import before_nms, has_nms
 from fxquant.runtime.onnx_files import input_signatures, load_model, model_files
 from fxquant.runtime.timing import median_times
 from fxquant.utils.batches import Arguments, arguments, to_device
 from fxquant.utils.modules import unwrap
 from fxquant.utils.trees import map_tensors, named_tensors
+
+_BEFORE_NMS = "The file's accuracy and latency are those of the network before its NMS."
 
 
 class Deployment:
@@ -27,7 +30,8 @@ class Deployment:
 
     def __init__(self, float_model: nn.Module, path: Path, runtime: str) -> None:
         self.float_model, self.path, self.runtime = unwrap(float_model), path, runtime
-        self.runner = create_runner(path, runtime)
+        self.runner = create_runner(before_nms(path), runtime)  # The float model has no NMS either.
+        self.notes = [_BEFORE_NMS] * has_nms(path)
         model = load_model(path, external_weights=False)
         shape = next(iter(input_signatures(model.graph).values()))[1]
         self.batch_size = shape[0] if shape and shape[0] > 0 else None  # If it is fixed.

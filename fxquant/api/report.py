@@ -76,6 +76,7 @@ def report(
         figures |= deployed.timings(first_batch) | {"runtime": runtime, "on_target": on_target}
         notes = _verification_notes(model, exported, deployed, first_batch)
         figures["verified"] = not notes
+        notes += deployed.notes
         if not on_target:
             notes.insert(
                 0, f"The latency is ONNX Runtime's on this CPU, where a graph for {backend} is only simulated."

@@ -136,14 +136,14 @@ def bench(options: Bench) -> Result:
 def bench_result(options: Bench, model: nn.Module, examples: _Examples | None, comparison: Comparison) -> Result:
     deployed = Deployment(model, options.onnx, options.runtime)
     figures: dict[str, Any] = {"runtime": options.runtime}
-    notes: list[str] = []
+    notes = deployed.notes
     if examples is not None:
         check_batch(model, example := examples.inputs(1), options.batch)
         for batch in with_progress(examples, "Comparing with float"):
             with torch.no_grad():
                 comparison.add(batch, exact := run_batch(model, batch), deployed(batch, exact))
         figures |= comparison.figures() | {"examples": examples.count}
-        notes = comparison.notes()
+        notes = [*comparison.notes(), *notes]
     else:
         _try(model, example := tuple(example_inputs_of(options.onnx).values()))
         check_batch(model, deployed.example(example, 1), options.batch)

@@ -106,6 +106,13 @@ def test_each_file_has_it_and_the_checks_say_what_they_cover(exported):
         fxquant.prove(result, out=result.onnx.parent)
 
 
+def test_the_report_does_not_count_the_thresholds_of_nms_as_a_loss(exported, tmp_path):
+    model, x, _, result = exported
+    summary = fxquant.report(fxquant.to_float(model), model, [x], tmp_path / "page.html", exported=result, task="none")
+    assert summary.figures["snr_db"] > 25 and "uncompared" not in summary.figures
+    assert "before its NMS" in str(summary)
+
+
 @pytest.mark.skipif(not importlib.util.find_spec("tensorrt_rtx"), reason="needs the tensorrt-rtx extra")
 def test_tensorrt_builds_it(exported, tmp_path):
     report = fxquant.build_engine(exported[-1].onnx, tmp_path / "net.engine", library="tensorrt_rtx")

@@ -119,7 +119,7 @@ def quantize(
             quantized,
             measured,
             folder / page,
-            exported=None if nms else exported,  # mAP needs the boxes that a file's NMS drops.
+            exported=exported,
             task=task_for(model),
             names=model.names,
             title=title,
