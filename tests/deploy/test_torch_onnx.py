@@ -104,6 +104,13 @@ def test_a_part_with_narrow_codes(tmp_path):
     assert_same(part(x), Session(export(part, x, tmp_path / "net.onnx", "torchscript"))(x=x))
 
 
+def test_dynamic_axes_need_no_output_names(tmp_path):
+    model, other = calibrated(lively(Residual())), torch.randn(3, 3, 12, 16)
+    assert isinstance(model, torch.fx.GraphModule)
+    result = export(model, images(), tmp_path / "net.onnx", "torchscript", output_names=None)
+    assert_same(model(other), Session(result)(x=other))
+
+
 def test_a_write_into_a_slice_is_kept(tmp_path):
     model, x = calibrated(lively(WriteThroughView())), images()
     assert_same(model(x), Session(export(model, x, tmp_path / "net.onnx", "torchscript"))(x=x))

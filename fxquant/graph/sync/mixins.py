@@ -100,6 +100,8 @@ class TracedModule(TracedForward, fx.GraphModule):
 
     @property
     def graph(self) -> fx.Graph:
+        if torch.onnx.is_in_onnx_export() and _is_asked_by_torchscript_exporter():
+            raise AttributeError("graph")  # It would read the graph as TorchScript's.
         # torch.export interprets the graph of a GraphModule and never calls it, which would leave no Q/DQ nodes.
         return _calling_graph(self) if torch.compiler.is_exporting() and is_newly_exported() else self._graph
 
@@ -119,6 +121,12 @@ class TracedModule(TracedForward, fx.GraphModule):
             live.program = Program(graph := copy_graph(self.graph), lowered(Region("", self, graph)))
             live.reset_guards(live.guards.reads)
         return self.graph.python_code("self")
+
+
+def _is_asked_by_torchscript_exporter() -> bool:
+    modules = (each.f_globals.get("__name__", "") for each in cpython.stack())
+    caller = next(name for name in modules if name != __name__)
+    return caller.startswith("torch.onnx.") and caller.endswith(".utils")
 
 
 def _calling_graph(module: nn.Module) -> fx.Graph:
