@@ -225,13 +225,16 @@ class AppendNmsPass(ir.passes.InPlacePass):
         outer["area"] = op("Mul", self._columns(sides, 0, 1), self._columns(sides, 1, 2))
         numbers: dict[str, np.generic | list[int]] = {"one": [1], "pair": [1, 1, 2], "halves": [1, 1], "zero": zero}
         outer |= {name: self._constant(x) for name, x in (numbers | {"limit": np.float32(nms.iou_threshold)}).items()}
-        turn = ir.serde.deserialize_graph(onnx.parser.parse_graph(_TURN))
+        parsed = onnx.parser.parse_graph(_TURN)
+        parsed.input.extend(onnx.ValueInfoProto(name=name) for name in outer)  # Or they are logged as missing.
+        turn = ir.serde.deserialize_graph(parsed)
+        for _ in outer:
+            stand_in = turn.inputs.pop()
+            stand_in.replace_all_uses_with(outer[str(stand_in.name)])
         for value in activations(turn):
             value.name = self.editor.fresh(f"nms_turn_{value.name}")
         for node in turn:
             node.name = f"{node.op_type}_{node.outputs[0].name}"
-            for index, read in enumerate(node.inputs):
-                node.replace_input_with(index, outer.get(str(read and read.name), read))
         left = op("Where", op("Greater", best, np.float32(nms.score_threshold)), best, zero)
         start = np.int64(nms.max_detections), np.bool(True), left, op("Mul", left, zero)
         return op("Squeeze", self._second_result(op("Loop", *start, body=turn)), [2])

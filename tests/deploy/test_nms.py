@@ -68,6 +68,11 @@ def test_it_equals_torchvision(sizes, options, box_format, as_loop):
     torch.testing.assert_close(torch.from_numpy(found), expected_detections(boxes, scores, extras, nms))
 
 
+def test_the_loop_is_written_without_a_warning(caplog):
+    AppendNmsPass(NMS(), as_loop=True)(passing_on(head=["n", 6, "a"]))
+    assert not [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+
+
 class Head(nn.Module):
     """It gives YOLO's layout with three classes and two extras, and a second output."""
 
