@@ -44,6 +44,11 @@ def mask_r_cnn():
     return lively(model)
 
 
+def retinanet():
+    anchors = anchor_utils.AnchorGenerator(((16,),), ((0.5, 1.0),))
+    return lively(detection.RetinaNet(backbone(), 3, anchor_generator=anchors, detections_per_img=5, **SIZES))
+
+
 def ssd():
     boxes = anchor_utils.DefaultBoxGenerator([[2]])
     network = backbone()

@@ -10,6 +10,7 @@ import fxquant
 from fxquant.errors import ExportError
 from tests.deploy import detectors
 from tests.deploy.sessions import Session, assert_same, deploy
+from tests.helpers import run
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -30,6 +31,12 @@ def test_convert_deploy_verifies_it_at_other_sizes(tmp_path):
     assert_same(expected, Session(result)(images_0=other))
     with pytest.raises(ExportError, match="loop over their images"):
         deploy(model, tmp_path, torch.rand(2, 3, 40, 48), dynamic_axes={"images": [0]})
+
+
+def test_an_image_without_detections_gives_empty_results(tmp_path):
+    model, x = quantized(detectors.retinanet()), torch.rand(3, 40, 48)
+    assert not len(model([x])[0]["boxes"])  # An untrained RetinaNet's scores are near 0.01.
+    assert [tuple(each.shape) for each in run(deploy(model, tmp_path, ([x],)).onnx, x)] == [(0, 4), (0,), (0,)]
 
 
 def test_the_torchscript_exporter_takes_it(tmp_path):

@@ -51,6 +51,12 @@ def test_only_int8_activations_become_unsigned(body, reason):
     assert all(reason in each for each in unsigned.declined.values())
 
 
+def test_a_constant_first_operand_becomes_unsigned():
+    body = "q = QuantizeLinear(w, s, z) d = DequantizeLinear(q, s, z) y = MatMul(d, x)"
+    graph = apply(UnsignedProductsPass(), body).model.graph
+    assert graph[0].inputs[2].dtype == ir.DataType.UINT8
+
+
 @pytest.mark.parametrize(
     ("body", "shared"),
     [

@@ -73,9 +73,20 @@ def trace_detector(flat: nn.Module, inputs: Mapping[str, Tensor], sizes: Sequenc
     for value in model.graph.outputs:  # The exporter may have given them the sizes of the example's results.
         value.shape = None if value.shape is None else ir.Shape([None] * len(value.shape))
     ShapeInferencePass(check_type=False, strict_mode=False)(model)
+    _forget_inferred_names(model)
     replace_stand_ins(model)
     RemoveUnusedNodesPass()(model)
     return model
+
+
+def _forget_inferred_names(model: ir.Model) -> None:
+    """Take their names from the axes that count boxes.
+
+    Given such a name, ONNX Runtime rewrites a Reshape to [0, -1], which fails on an image with no detections.
+    """
+    for value in (each for node in model.graph.all_nodes() for each in node.outputs):
+        if value.shape is not None:
+            value.shape = ir.Shape([None if str(each).startswith("unk__") else each for each in value.shape])
 
 
 @contextmanager

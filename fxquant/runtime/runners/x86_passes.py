@@ -2,42 +2,25 @@
 
 from collections.abc import Iterable
 
-import numpy as np
 import onnx_ir as ir
 
 from fxquant.runtime.editor import Declined, NodePass
-from fxquant.runtime.operators import RESHAPING, operand, producer
+from fxquant.runtime.operators import RESHAPING, producer
+from fxquant.runtime.unsigned_codes import UnsignedCodesPass, is_constant_activation
 
 _WEIGHT_OPS = ("DequantizeLinear", "QuantizeLinear", "Identity", "Constant")
 
 
-class UnsignedProductsPass(NodePass):
+class UnsignedProductsPass(UnsignedCodesPass):
     """Stores as uint8 each int8 activation that a MatMul takes second. The runtime does so only for constants.
 
-    DQ(Q(x, s, z), s, z) = DQ(Q(x, s, z + 128), s, z + 128)      for z in int8, and z + 128 in uint8
+    A constant that a product takes first is stored so too, since the runtime may fail while it converts that.
     """
 
     def select(self, graph: ir.Graph) -> Iterable[ir.Node]:
         sources = (producer(node.inputs[1], RESHAPING) for node in graph if node.op_type == "MatMul")
-        pairs = (producer(node.inputs[0]) for node in sources if node and node.op_type == "DequantizeLinear")
-        return dict.fromkeys(node for node in pairs if node and node.op_type == "QuantizeLinear")
-
-    def rewrite(self, node: ir.Node) -> None:
-        codes, zero_point = node.outputs[0], node.inputs[2] if len(node.inputs) > 2 else None
-        if operand(node).const_value is not None:
-            raise Declined("it rounds a weight")
-        if zero_point is None or zero_point.const_value is None or zero_point.dtype != ir.DataType.INT8:
-            raise Declined("its zero point is not an int8 constant")
-        readers = codes.consumers()
-        if codes.is_graph_output() or any(
-            each.op_type != "DequantizeLinear" or tuple(each.inputs[2:]) != (zero_point,) for each in readers
-        ):
-            raise Declined("its codes are read by more than its own DQ nodes")
-        moved = (zero_point.const_value.numpy().astype(np.int16) + 128).astype(np.uint8)
-        unsigned = self.editor.constant(f"{zero_point.name}/unsigned", moved)
-        for each in (node, *readers):
-            each.replace_input_with(2, unsigned)
-        codes.type = ir.TensorType(ir.DataType.UINT8)
+        pairs = {producer(node.inputs[0]) for node in sources if node and node.op_type == "DequantizeLinear"}
+        return (node for node in super().select(graph) if node in pairs or is_constant_activation(node))
 
 
 class UnshareWeightsPass(NodePass):
