@@ -25,7 +25,7 @@ class UnsignedCodesPass(NodePass):
 
     def rewrite(self, node: ir.Node) -> None:
         codes, users = node.outputs[0], readers(node.outputs[0])
-        if weight_array(node.inputs[0]) is not None and not is_constant_activation(node):
+        if weight_array(node.inputs[0]) is not None and not _is_constant_activation(node):
             raise Declined("it rounds a weight")
         if not _has_int8_zero_point(node):
             raise Declined("its zero point is not an int8 constant")
@@ -40,7 +40,7 @@ class UnsignedCodesPass(NodePass):
         codes.dtype = ir.DataType.UINT8
 
 
-def is_constant_activation(node: ir.Node) -> bool:
+def _is_constant_activation(node: ir.Node) -> bool:
     """Return whether a Q rounds a constant that products take as their first operand, as DETR's first queries are."""
     uses = [use for each in readers(node.outputs[0]) for use in each.outputs[0].uses()]
     is_first = bool(uses) and all(kind_of(reader) in PRODUCTS and index == 0 for reader, index in uses)

@@ -15,6 +15,7 @@ from fxquant.kinds import Kind
 from fxquant.runtime import create_runner
 from fxquant.runtime.operators import kind_of
 from fxquant.runtime.runners.x86_passes import UnshareWeightsPass, UnsignedProductsPass
+from fxquant.runtime.unsigned_codes import UnsignedCodesPass
 from tests.runtime.graphs import model, normal, qdq, save
 
 SQUARE = "(float[4,4] x) => (float[4,4] y)"
@@ -51,9 +52,18 @@ def test_only_int8_activations_become_unsigned(body, reason):
     assert all(reason in each for each in unsigned.declined.values())
 
 
+def test_two_products_of_one_computed_constant_load_on_any_cpu():
+    weights = "a = DequantizeLinear(big, s, zero) b = DequantizeLinear(other, s, zero)"
+    body = f"c = Add(w, w) {qdq('c')} {weights} m = MatMul(c_d, a) n = MatMul(c_d, b) y = Sum(m, n, x)"
+    codes = {"big": np.full((4, 4), 127, np.int8), "other": np.full((4, 4), 100, np.int8), "zero": np.int8(0)}
+    proto, feed = model(SQUARE, body, **CONSTANTS, **codes), {"x": normal(4, 4)}
+    expected = create_runner(proto, optimize=False).run(feed)["y"]
+    np.testing.assert_allclose(create_runner(proto).run(feed)["y"], expected, rtol=1e-4, atol=1e-3)
+
+
 def test_a_constant_first_operand_becomes_unsigned():
     body = "q = QuantizeLinear(w, s, z) d = DequantizeLinear(q, s, z) y = MatMul(d, x)"
-    graph = apply(UnsignedProductsPass(), body).model.graph
+    graph = apply(UnsignedCodesPass(), body).model.graph
     assert graph[0].inputs[2].dtype == ir.DataType.UINT8
 
 

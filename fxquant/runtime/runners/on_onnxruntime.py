@@ -19,6 +19,7 @@ from fxquant.runtime.report import Layer
 from fxquant.runtime.runners.base import Runner
 from fxquant.runtime.runners.saturation import has_saturating_pairs, saturates
 from fxquant.runtime.runners.x86_passes import UnshareWeightsPass, UnsignedProductsPass
+from fxquant.runtime.unsigned_codes import UnsignedCodesPass
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
@@ -63,6 +64,7 @@ class OnnxRuntimeRunner(Runner):
         except EngineError:
             # Only on failure, so that other CPUs and models pay for no copy.
             with self._explained("load", _REMEDY):
+                UnsignedCodesPass()(edited)  # An activation that folds to a constant is converted as a weight is.
                 self._source = ir.to_proto(UnshareWeightsPass()(edited).model).SerializeToString()
             self._session = self._open()
 

@@ -6,21 +6,18 @@ import onnx_ir as ir
 
 from fxquant.runtime.editor import Declined, NodePass
 from fxquant.runtime.operators import RESHAPING, producer
-from fxquant.runtime.unsigned_codes import UnsignedCodesPass, is_constant_activation
+from fxquant.runtime.unsigned_codes import UnsignedCodesPass
 
 _WEIGHT_OPS = ("DequantizeLinear", "QuantizeLinear", "Identity", "Constant")
 
 
 class UnsignedProductsPass(UnsignedCodesPass):
-    """Stores as uint8 each int8 activation that a MatMul takes second. The runtime does so only for constants.
-
-    A constant that a product takes first is stored so too, since the runtime may fail while it converts that.
-    """
+    """Stores as uint8 each int8 activation that a MatMul takes second. The runtime does so only for constants."""
 
     def select(self, graph: ir.Graph) -> Iterable[ir.Node]:
         sources = (producer(node.inputs[1], RESHAPING) for node in graph if node.op_type == "MatMul")
         pairs = {producer(node.inputs[0]) for node in sources if node and node.op_type == "DequantizeLinear"}
-        return (node for node in super().select(graph) if node in pairs or is_constant_activation(node))
+        return (node for node in super().select(graph) if node in pairs)
 
 
 class UnshareWeightsPass(NodePass):
