@@ -53,9 +53,10 @@ def test_only_int8_activations_become_unsigned(body, reason):
 
 
 def test_two_products_of_one_computed_constant_load_on_any_cpu():
-    weights = f"{qdq('a', zero='za')} {qdq('b', zero='zb')}"
-    body = f"c = Add(w, w) {qdq('c')} {weights} m = MatMul(c_d, a_d) n = MatMul(c_d, b_d) y = Sum(m, n, x)"
+    weights = f"{qdq('a', zero='za', scale='sa')} {qdq('b', zero='zb', scale='sb')}"
+    body = f"c = Add(a, w) {qdq('c')} {weights} m = MatMul(c_d, a_d) n = MatMul(c_d, b_d) y = Sum(m, n, x)"
     own = {"a": np.full((4, 4), 12.7, np.float32), "b": np.full((4, 4), 9, np.float32)}
+    own |= {"sa": np.float32(0.1), "sb": np.float32(0.11)}
     proto, feed = model(SQUARE, body, **CONSTANTS, **own, za=np.int8(0), zb=np.int8(0)), {"x": normal(4, 4)}
     expected = create_runner(proto, optimize=False).run(feed)["y"]
     np.testing.assert_allclose(create_runner(proto).run(feed)["y"], expected, rtol=1e-4, atol=1e-3)
