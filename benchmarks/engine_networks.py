@@ -48,7 +48,7 @@ def build(name, folder, count):
         return Encoder(transformers.AutoModel.from_pretrained(hub)).eval(), *halves
     if name == "whisper":
         hub = "openai/whisper-tiny"
-        sounds = [_voice().numpy() for _ in range(2 * count)]
+        sounds = [voice().numpy() for _ in range(2 * count)]
         extractor = transformers.AutoFeatureExtractor.from_pretrained(hub)
         mel = extractor(sounds, sampling_rate=16000, return_tensors="pt").input_features
         return First(transformers.AutoModel.from_pretrained(hub).encoder).eval(), *((x,) for x in mel.chunk(2))
@@ -72,7 +72,7 @@ def _yolo():
     return Detector(DetectionModel("yolo11n.yaml", verbose=False))
 
 
-def _voice():
+def voice():
     """Return 30 seconds of syllables, each a gliding pitch with random harmonics."""
     time, orders = torch.arange(4000) / 16000, torch.arange(1, 31)[:, None]
     syllables = []

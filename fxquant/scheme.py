@@ -27,6 +27,8 @@ class QuantizeScheme:
     too. Integers are rounded half to even, or half up with ``ties_up``.
     With ``bounded_pairs``, two neighbouring int8 weights sum to 128 at most, so that x86 CPUs without VNNI multiply
     them exactly. None leaves that to the backend.
+    A ``dynamic`` activation takes its range from its own values at each call: one asymmetric range for the tensor, or a
+    symmetric one for each token (``per_token``) or for each run of ``block_size`` values along the last axis.
     """
 
     symmetry: bool = True
@@ -39,6 +41,8 @@ class QuantizeScheme:
     block_size: int = 0
     ties_up: bool = False
     bounded_pairs: bool | None = None
+    dynamic: bool = False
+    per_token: bool = False
 
     def __post_init__(self) -> None:
         if type(self.bit) is not int or not 2 <= self.bit <= 16:
@@ -60,13 +64,34 @@ class QuantizeScheme:
             )
         if size:
             object.__setattr__(self, "block_size", size)
+        if self.dynamic or self.per_token:
+            self._check_dynamic()
+
+    def _check_dynamic(self) -> None:
+        """Raise unless the scheme is one of the three that runtimes compute."""
+        has_many = self.per_token or bool(self.block_size)
+        needs = {"dynamic": True, "number": "int", "bit": 8, "symmetry": has_many}
+        needs |= dict.fromkeys(("per_channel", "pot_scale", "unsigned", "ties_up"), False)
+        needs |= {"block_size": 0} if self.per_token else {}
+        if wrong := [f"{key!r} to {value!r}" for key, value in needs.items() if getattr(self, key) != value]:
+            raise ConfigError(
+                "Dynamic scales are for 8-bit integers: asymmetric for a whole tensor, and symmetric for a token or a "
+                f"block. Set {' and '.join(wrong)}."
+            )
+        object.__setattr__(self, "symmetric_range", has_many)
 
     def updated(self, changes: Mapping[str, Any]) -> "QuantizeScheme":
         """Return this scheme with ``changes``. A format with its own blocks brings its sizes, and takes them away."""
         number = changes.get("number", self.number)
         new = FORMATS.get(number, self.format) if isinstance(number, str) else self.format
         swaps_blocks = new is not self.format and (new.block_size or self.format.block_size)
-        return replace(self, **{"bit": new.bit or 8, "block_size": 0, **changes} if swaps_blocks else changes)
+        implied: dict[str, Any] = {"bit": new.bit or 8, "block_size": 0} if swaps_blocks else {}
+        if changes.get("dynamic") or changes.get("per_token"):
+            implied |= {"dynamic": True, "per_token": False, "block_size": 0}
+            implied["symmetry"] = bool(changes.get("per_token") or changes.get("block_size"))
+        elif self.dynamic and changes.get("dynamic") is False:
+            implied |= {"per_token": False, "block_size": 0, "symmetry": False, "symmetric_range": False}
+        return replace(self, **{**implied, **changes})
 
     @property
     def format(self) -> NumberFormat:
@@ -102,12 +127,13 @@ class QuantizeScheme:
 
     def grid(self, scale: Tensor, zero_point: Tensor, axis: int | None) -> "Grid":
         low, high = self.format.code_range(self.bit, self.signed, self.symmetric_range)
-        return Grid(scale, zero_point, low, high, axis, self.number, 0, self.ties_up)
+        dynamic = self if self.dynamic else None
+        return Grid(scale, zero_point, low, high, axis, self.number, 0, self.ties_up, dynamic=dynamic)
 
     def __str__(self) -> str:
         traits = [f"{'int' if self.signed else 'uint'}{self.bit}"]
         traits = traits if self.format.is_integer else [self.number]
-        traits += ["asymmetric"] * (not self.symmetry)
+        traits += ["asymmetric"] * (not self.symmetry) + ["dynamic"] * self.dynamic + ["per token"] * self.per_token
         if not self.format.block_size:
             traits += [f"in blocks of {self.block_size}"] if self.block_size else ["per channel"] * self.per_channel
         return " ".join(traits + ["power of two"] * self.pot_scale)
@@ -127,7 +153,8 @@ class Grid:
     that is not integer are its values. Export and analysis know a quantizer only through its grid.
 
     NVFP4 and MXFP8 have a dynamic grid, whose ``scale`` is the whole tensor's. ``in_blocks`` gives the grid that one
-    tensor then has, which keeps that scale as ``tensor_scale``.
+    tensor then has, which keeps that scale as ``tensor_scale``. Integers have one if ``dynamic`` holds their scheme.
+    Its ``scale`` then only says how large the tensor was in calibration.
     """
 
     scale: Tensor
@@ -139,6 +166,7 @@ class Grid:
     block_size: int = 0
     ties_up: bool = False
     tensor_scale: Tensor | None = None
+    dynamic: QuantizeScheme | None = None
 
     @property
     def format(self) -> NumberFormat:
@@ -146,17 +174,27 @@ class Grid:
 
     @property
     def is_dynamic(self) -> bool:
-        """Whether the blocks along a tensor's last axis take their scales from its values."""
-        return bool(self.format.block_size) and not self.block_size
+        """Whether a tensor, or the blocks along its last axis, take their scales from its values."""
+        return self.dynamic is not None or (bool(self.format.block_size) and not self.block_size)
 
     def in_blocks(self, x: Tensor) -> "Grid":
         """Return the grid that ``x`` is rounded to: this one, unless it is dynamic."""
+        if self.dynamic is not None:
+            return self._fitted(self.dynamic, x.detach().float())
         number = self.format
         if self.block_size or not isinstance(number, BlockScaled):
             return self
         scale, top = number.block_scales(number.split(x.detach()).abs().amax(-1), self.scale), number.largest_code
         zero_point, axis = torch.zeros_like(scale), x.dim() - 1
         return Grid(scale, zero_point, -top, top, axis, self.number, number.block_size, tensor_scale=self.scale)
+
+    def _fitted(self, scheme: QuantizeScheme, x: Tensor) -> "Grid":
+        if not (scheme.per_token or scheme.block_size):
+            return Grid(*scheme.fit(x.min().reshape(1), x.max().reshape(1)), self.quant_min, self.quant_max)
+        size = scheme.block_size or x.shape[-1]
+        blocks = x.unflatten(-1, (-1, size))
+        scale, zero_point = scheme.fit(blocks.amin(-1), blocks.amax(-1))
+        return Grid(scale, zero_point, self.quant_min, self.quant_max, x.dim() - 1, block_size=size)
 
     def trained_by(self, learned: Tensor | None, gradient_scale: float) -> "Grid":
         """Return the same grid, whose scale passes its gradient, times ``gradient_scale``, to ``learned.abs()``."""

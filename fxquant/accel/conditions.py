@@ -63,7 +63,8 @@ def gives_8_bit_codes(quantizer: FakeQuantize) -> bool:
     if not (known and quantizer.quantizing) or is_intercepted(quantizer):
         return False
     scheme = quantizer.scheme
-    return scheme.bit <= 8 and scheme.format.is_integer and quantizer.inverse_smoothing_scale is None
+    is_fixed = scheme.format.is_integer and not scheme.dynamic
+    return scheme.bit <= 8 and is_fixed and quantizer.inverse_smoothing_scale is None
 
 
 def has_constant_operands(layer: QuantizedLayer, source: FakeQuantize | None) -> bool:

@@ -53,7 +53,8 @@ def check_settings(settings: QuantizerSettings) -> None:
             if option not in accepted:
                 raise unknown(f"scheme key or option of {name}:", option, accepted + others)
     scheme = settings.scheme
-    has_many_scales = (scheme.per_channel or scheme.block_size) and not scheme.format.block_size
+    has_many_scales = scheme.per_channel or (scheme.block_size and not scheme.dynamic)
+    has_many_scales = has_many_scales and not scheme.format.block_size
     if has_many_scales and not ObserverDict[settings.observer].supports_per_channel:
         raise ConfigError(f"{settings.observer} is per tensor only. Use MinMaxObserver or MSEObserver per channel.")
     if scheme.bounded_pairs and scheme.block_size:
@@ -64,7 +65,7 @@ def check_settings(settings: QuantizerSettings) -> None:
 def build_quantizer(settings: QuantizerSettings, axis: int | None = None, channels: int = 1) -> FakeQuantize:
     """Return a new quantizer. It is per channel if the scheme says so and the tensor has a channel ``axis``."""
     scheme = settings.scheme
-    if scheme.block_size and not scheme.format.block_size:
+    if scheme.block_size and not (scheme.format.block_size or scheme.dynamic):
         scheme, axis = dataclasses.replace(scheme, per_channel=True), 0
     elif axis is None or not scheme.per_channel or scheme.format.block_size:
         scheme, axis, channels = dataclasses.replace(scheme, per_channel=False), None, 1

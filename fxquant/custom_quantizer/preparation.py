@@ -8,13 +8,14 @@ from typing import Any
 from torch import nn
 
 from fxquant.custom_quantizer.backends import Backend
-from fxquant.custom_quantizer.call_sites import FunctionSites, Sites
+from fxquant.custom_quantizer.call_sites import FunctionSites, LayerSites, Sites
 from fxquant.custom_quantizer.plan import Fallback, OpPlan, Plan
 from fxquant.custom_quantizer.rules import Rules
 from fxquant.dla_rules import VARIABLE_PRODUCT
 from fxquant.errors import ConfigError
+from fxquant.fake_quantize import FakeQuantize
 from fxquant.graph.ops import module_op
-from fxquant.graph.sync.install import live_regions
+from fxquant.graph.sync.install import live_regions, regions_of
 from fxquant.graph.untraced.mixins import is_added_layer
 from fxquant.kinds import LAYERS, Kind
 from fxquant.nn import QuantizedLayer
@@ -130,8 +131,29 @@ def get_plan(model: nn.Module) -> Plan:
     on_dla = preparation_of(model).rules.backend.on_dla
     variable = (op for op in calls if op.kind in (Kind.MATMUL, Kind.ATTENTION) and not op.weight_owner)
     fallbacks = [Fallback(op.name, VARIABLE_PRODUCT) for op in variable if on_dla]
-    ops = (*filter(is_listed, plan.ops), *added, *calls)
+    inputs = _input_quantizers(model)
+    ops = tuple(_as_chosen(op, inputs.get(op.name)) for op in (*filter(is_listed, plan.ops), *added, *calls))
     return replace(plan, ops=ops, fallbacks=(*plan.fallbacks, *fallbacks))
+
+
+def _input_quantizers(model: nn.Module) -> dict[str, nn.Module | None]:
+    """Return what gives each operation its first input, by the operation's name."""
+    found: dict[str, nn.Module | None] = {}
+    for region in regions_of(model):
+        for node in region.graph.nodes:
+            if node.all_input_nodes:
+                found[region.name(node)] = region.called(node.all_input_nodes[0])
+    for sites in (each for each in model.modules() if isinstance(each, Sites)):
+        found |= {sites.path if isinstance(sites, LayerSites) else x.label: x.input(0) for x in sites.sites()[::-1]}
+    return found
+
+
+def _as_chosen(op: OpPlan, quantizer: nn.Module | None) -> OpPlan:
+    """Return the plan with the scheme of its input's quantizer, which `quantize` may have made dynamic."""
+    if op.activation is None or not isinstance(quantizer, FakeQuantize):
+        return op
+    is_changed = quantizer.scheme.dynamic or op.activation.scheme.dynamic
+    return replace(op, activation=replace(op.activation, scheme=quantizer.scheme)) if is_changed else op
 
 
 def added_layers(model: nn.Module) -> dict[str, nn.Module]:

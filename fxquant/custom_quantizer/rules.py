@@ -14,6 +14,7 @@ from fxquant.errors import ConfigError, suggest
 from fxquant.fake_quantize import FakeQuantize, TrackingFakeQuantize
 from fxquant.graph.ops import function_op, qualified_name
 from fxquant.kinds import Kind
+from fxquant.scheme import QuantizeScheme
 
 
 def function_name(function: object) -> str:
@@ -49,11 +50,12 @@ def _module_part(name: str) -> str:
 
 @dataclass(frozen=True)
 class LayerSettings:
-    """How to quantize a layer's weight and its input."""
+    """How to quantize a layer's weight and its input. Only a weight matrix takes a ``dynamic`` input."""
 
     weight: QuantizerSettings
     activation: QuantizerSettings
     weight_only: bool = False
+    dynamic: QuantizerSettings | None = None
 
 
 class Rules:
@@ -179,7 +181,13 @@ class Rules:
                     f"{activation.scheme} activations need weights of that format, not {weight.scheme}. "
                     f"Set 'number' in both w_qscheme and a_qscheme{where}."
                 )
-            self._resolved[selectors, edge] = LayerSettings(weight, activation, weight_only)
+            dynamic = activation if activation.scheme.dynamic else None
+            if dynamic:
+                _check_dynamic_blocks(dynamic.scheme, weight.scheme, selectors)
+                static = self._role_settings("a", [*overrides, {"a_qscheme": {"dynamic": False}}], edge)
+            self._resolved[selectors, edge] = LayerSettings(
+                weight, static if dynamic else activation, weight_only, dynamic
+            )
         return self._resolved[selectors, edge]
 
     def _role_settings(self, role: str, overrides: list[QConfig], edge: bool) -> QuantizerSettings:
@@ -196,8 +204,11 @@ class Rules:
             settings = settings.updated(override, role)
         chosen = {key for each in (self.config.qconfig, *overrides) for key, value in each.items() if value}
         settings = _reconcile_classes(settings, role, chosen)
-        if role == "a" and settings.scheme.block_size and not settings.scheme.format.block_size:
-            raise ConfigError("'block_size' is for weights. Take it out of a_qscheme.")
+        scheme = settings.scheme
+        if role == "a" and scheme.block_size and not (scheme.format.block_size or scheme.dynamic):
+            raise ConfigError("'block_size' is for weights, and for 'dynamic' activations. Take it out of a_qscheme.")
+        if role == "w" and scheme.dynamic:
+            raise ConfigError("'dynamic' and 'per_token' are for activations. Take them out of w_qscheme.")
         if not limits.lowest_code:
             settings = replace(settings, scheme=replace(settings.scheme, symmetric_range=True))
         if remedy := limits.violation(settings.scheme, default.scheme):
@@ -209,10 +220,19 @@ class Rules:
         return settings
 
 
+def _check_dynamic_blocks(activation: QuantizeScheme, weight: QuantizeScheme, selectors: tuple[str, ...]) -> None:
+    if activation.block_size not in (0, weight.block_size):
+        where = f" for {selectors[-1]!r}" if selectors else ""
+        raise ConfigError(
+            f"{activation} activations need weights in the same blocks, not {weight}. "
+            f"Set one 'block_size' in both w_qscheme and a_qscheme{where}, or use 'per_token'."
+        )
+
+
 def _reconcile_classes(settings: QuantizerSettings, role: str, chosen: set[str]) -> QuantizerSettings:
     """Return ``settings`` with the default classes replaced where they do not suit the keys that were ``chosen``."""
     other_observer, chose_observer = settings.observer != "MinMaxObserver", f"{role}_observer" in chosen
-    if settings.scheme.format.block_size:
+    if settings.scheme.format.block_size or (settings.scheme.dynamic and role == "a"):
         settings = _with_fixed_scale(settings, role, chosen)
     elif settings.fake_quantizer == "TrackingFakeQuantize" and f"{role}_fakequantize" not in chosen and other_observer:
         settings = replace(settings, fake_quantizer="LearnableFakeQuantize")  # So that the observer has a say.
@@ -231,7 +251,10 @@ def _with_fixed_scale(settings: QuantizerSettings, role: str, chosen: set[str]) 
     """Return ``settings`` with a fake quantizer that learns nothing, as the scales of blocks follow the values."""
     if f"{role}_fakequantize" not in chosen:
         observes = "w_observer" in chosen and settings.observer != "MinMaxObserver"
-        name = "HeadroomFakeQuantize" if role == "a" else "FixedFakeQuantize" if observes else "TrackingFakeQuantize"
+        if role == "a":
+            name = "FixedFakeQuantize" if settings.scheme.dynamic else "HeadroomFakeQuantize"
+        else:
+            name = "FixedFakeQuantize" if observes else "TrackingFakeQuantize"
         return replace(settings, fake_quantizer=name)
     cls = FakeQuantizeDict.get(settings.fake_quantizer, FakeQuantize)
     only_rounds = cls.quantize in (FakeQuantize.quantize, TrackingFakeQuantize.quantize) and not cls.scheme_needs

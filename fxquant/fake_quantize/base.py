@@ -1,6 +1,6 @@
 """The base class of all fake quantizers: it observes a tensor, keeps a grid for it, and rounds to that grid."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -14,6 +14,7 @@ from fxquant.observer.base import Observer
 from fxquant.observer.masks import SENTINEL, Masks, find_sentinels
 from fxquant.scheme import SMALLEST_SCALE, Grid
 from fxquant.utils.lowering import lowerable
+from fxquant.utils.padding import padded, zero_padding
 from fxquant.utils.replicas import original_of, untracked
 
 _STEPS_BEYOND_ANY_GRID = 2.0**20
@@ -43,10 +44,13 @@ class FakeQuantize(Switched, Smoothing):
         self.dropped = False  # Whether dropout may take some reader's tensor off the grid.
         self.register_buffer("scale", torch.ones_like(observer.min_val))
         self.register_buffer("zero_point", torch.zeros_like(observer.min_val))
+        self.register_buffer("dynamic_scales", None)  # It carries a dynamic scheme into state dicts.
+        self._note_scheme()
         guard_scale(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._buffers.setdefault("dynamic_scales", None)
         guard_scale(self)
 
     @lowerable
@@ -90,12 +94,18 @@ class FakeQuantize(Switched, Smoothing):
         self.scale.copy_(scale)
         self.zero_point.copy_(zero_point)
 
+    def change_scheme(self, changes: Mapping[str, Any]) -> None:
+        """Make an activation's scales dynamic or static, by the keys of a scheme. Its range must then be set again."""
+        self.activation_post_process.scheme = self.scheme.updated(changes)
+        self._note_scheme()
+
     def observe(self, x: Tensor) -> None:
         """Give ``x`` to the observer, without the sentinels of a mask, and update the grid unless it is deferred."""
         observer = self.activation_post_process
         if not self.for_weight:
             values, sentinels = self._without_sentinels(x)
-            observer(values)
+            padding = padded(values) if observer.axis in (None, -1) else None
+            observer(values if padding is None else values[~padding])
             if sentinels is not None and self.mask_seen is not None:
                 self.mask_seen.masked_fill_(sentinels.any() & values.isfinite().all(), 1)
         elif self.deferred and self.observations:
@@ -126,8 +136,8 @@ class FakeQuantize(Switched, Smoothing):
             self.adopt(*(each.reshape(-1) for each in self.scheme.fit(low, high)))
 
     def unsaturated(self, x: Tensor) -> Tensor:
-        """Return a smoothed input as the observer gets it: clamped to ``saturation``, and with sentinels as 0."""
-        return self._without_sentinels(x)[0]
+        """Return a smoothed input as the observer gets it: clamped to ``saturation``, sentinels and padding 0."""
+        return zero_padding(self._without_sentinels(x)[0])
 
     @property
     def has_standard_rounding(self) -> bool:
@@ -137,10 +147,18 @@ class FakeQuantize(Switched, Smoothing):
     @property
     def has_free_scale(self) -> bool:
         """Whether the grid is of integers, and follows whatever is written into ``scale``."""
-        return type(self).grid is FakeQuantize.grid and self.scheme.format.is_integer and not self.pot_scale
+        scheme = self.scheme
+        is_free = scheme.format.is_integer and not (scheme.pot_scale or scheme.dynamic)
+        return type(self).grid is FakeQuantize.grid and is_free
 
     def extra_repr(self) -> str:
         return f"{self.scheme}, observing={self.observing}, quantizing={self.quantizing}"
+
+    def _note_scheme(self) -> None:
+        scheme = self.scheme
+        with torch.inference_mode(False):
+            noted = torch.tensor([scheme.per_token, scheme.block_size], device=self.zero_point.device)
+        self.dynamic_scales = noted if scheme.dynamic else None
 
     def _observe_and_round(self, x: Tensor) -> Tensor:
         if self._observing or (self.quantizing and self.observations < self.activation_post_process.calls):
@@ -151,11 +169,14 @@ class FakeQuantize(Switched, Smoothing):
         if self.quantizing and self.observations:  # Until a finite batch has come, there is no grid.
             y = self.quantize(self._without_infinities(x))
             if self._observing and self.mask_seen is not None:  # The bypass is decided when the observer stops.
-                return torch.where(self.mask_seen[0] > 0, x, y)
-            return y
-        if torch.is_grad_enabled() and (self.quantizing or self.bypassed):
-            for parameter in self.parameters():  # DDP waits for a gradient of every parameter.
-                x = x + 0 * parameter.sum()
+                y = torch.where(self.mask_seen[0] > 0, x, y)
+            return self._with_idle_parameters(y) if self.scheme.dynamic else y
+        return self._with_idle_parameters(x) if self.quantizing or self.bypassed else x
+
+    def _with_idle_parameters(self, x: Tensor) -> Tensor:
+        """Return ``x`` with a gradient of zero for each parameter, since DDP waits for one."""
+        for parameter in self.parameters() if torch.is_grad_enabled() else ():
+            x = x + 0 * parameter.sum()
         return x
 
     def _observe_in_original(self, x: Tensor) -> None:
@@ -172,7 +193,8 @@ class FakeQuantize(Switched, Smoothing):
 
     def _without_infinities(self, x: Tensor) -> Tensor:
         """Return ``x`` with infinities and sentinels clamped, for the formulas that would turn them into NaN."""
-        if self.for_weight or self.has_standard_rounding or self.scheme.block_size or "quantize" in vars(self):
+        has_own_scales = self.scheme.block_size or self.scheme.dynamic
+        if self.for_weight or self.has_standard_rounding or has_own_scales or "quantize" in vars(self):
             return x
         far = (self.grid().scale.amax() * _STEPS_BEYOND_ANY_GRID).clamp(max=torch.finfo(x.dtype).max)
         return x.clamp(-far, far)
@@ -187,6 +209,12 @@ class FakeQuantize(Switched, Smoothing):
         x = x if sentinels is None else x.masked_fill(sentinels, 0)
         return x.masked_fill(x.abs() >= SENTINEL, 0) if self.masks is Masks.KEPT else x, sentinels
 
+    def _adopt_scheme(self, noted: Tensor | None) -> None:
+        per_token, block_size = (0, 0) if noted is None else noted.round().int().tolist()
+        self.change_scheme({"dynamic": noted is not None, "per_token": bool(per_token), "block_size": block_size})
+
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        self.match_optional(state_dict, prefix, *SMOOTHING_BUFFERS, "holds_mask")
+        self.match_optional(state_dict, prefix, *SMOOTHING_BUFFERS, "holds_mask", "dynamic_scales")
+        if self.dynamic_scales is not None or self.scheme.dynamic:  # The state decides, since `quantize` chooses.
+            self._adopt_scheme(state_dict.get(prefix + "dynamic_scales", self.dynamic_scales))
         super()._load_from_state_dict(state_dict, prefix, *args)

@@ -43,6 +43,8 @@ def fake_quantize(
     ``learned`` [channels], whose magnitude is the grid's scale, receives that scale's gradient times
     ``gradient_scale``. Pass ``clips=False`` if the grid covers ``x``, so that the gradient is the identity.
     """
+    if grid.dynamic is not None:
+        return _round_in_own_range(x, grid)
     if grid.is_dynamic:
         return _round_in_own_blocks(x, grid)
     if not rounds_half_to_even(grid) or grid.block_size:
@@ -51,8 +53,8 @@ def fake_quantize(
 
 
 def rounds_half_to_even(grid: Grid | QuantizeScheme) -> bool:
-    """Return whether the codes are integers that ``torch.round`` finds."""
-    return grid.format.is_integer and not grid.ties_up
+    """Return whether the codes are integers that ``torch.round`` finds, with a scale that is known beforehand."""
+    return grid.format.is_integer and not grid.ties_up and not grid.dynamic
 
 
 def with_gradient_of(value: Tensor, other: Tensor) -> Tensor:
@@ -132,6 +134,29 @@ class _Round(torch.autograd.Function):
         x, sign, *_ = ctx.saved_tensors
         grad, grad_scale = round_gradients(x.detach(), grid, grad)
         return grad, learned_gradient(grad_scale, sign, gradient_scale), None, None, None
+
+
+def _round_in_own_range(x: Tensor, grid: Grid) -> Tensor:
+    """Round to dynamic integers. Nothing is clipped, so the gradient is the identity."""
+    own, values = grid.in_blocks(x), x.detach()
+    if own.block_size:
+        blocks = values.unflatten(-1, (-1, own.block_size))
+        y = rounded(blocks, own.scale[..., None], own.zero_point[..., None], own.quant_min, own.quant_max).flatten(-2)
+    else:
+        y = round_values(values, own)
+    return _StraightThrough.apply(x, y) if x.requires_grad else y
+
+
+class _StraightThrough(torch.autograd.Function):
+    """Does what ``with_gradient_of`` does, in one pass over the values."""
+
+    @staticmethod
+    def forward(ctx: Context[None], x: Tensor, y: Tensor) -> Tensor:
+        return y.clone()
+
+    @staticmethod
+    def backward(ctx: Context[None], grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
 
 
 def _round_in_own_blocks(x: Tensor, grid: Grid) -> Tensor:

@@ -117,6 +117,8 @@ class QuantizedWeights(nn.Module):
         """Return whether the bias must fit an int32 accumulator. A float bias has to only in eval mode."""
         if (self.training and not self.bias_bit) or not source.quantizing or source.axis is not None:
             return False
+        if source.scheme.dynamic:  # The bias is added in float, after the product has been scaled.
+            return False
         return all(each.bitwidth <= 8 and each.scheme.format.is_integer for each in (source, self.weight_fake_quant))
 
 

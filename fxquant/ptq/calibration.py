@@ -20,6 +20,7 @@ from fxquant.ptq.finalizing import check_call_selectors, finalize, find_training
 from fxquant.utils.batches import run_batch
 from fxquant.utils.modules import evaluating, unwrap
 from fxquant.utils.optimizers import checking_optimizers
+from fxquant.utils.padding import noting_padding
 from fxquant.utils.progress import with_progress
 from fxquant.utils.snapshots import snapshot
 
@@ -64,7 +65,8 @@ def _calibrate(model: nn.Module, batches: Iterable[object], forward: Forward, pr
         number, batch = -1, None
         early: dict[str, FakeQuantize] = {}
         for number, batch in enumerate(with_progress(as_batches(batches), "Calibrating", progress)):
-            forward(model, batch)
+            with noting_padding(model):
+                forward(model, batch)
             if not together:  # A rank that raised alone would leave the others waiting.
                 early = early or quantizers(model)  # Untraced code may make more in later batches.
                 check_finite(early, f" in batch {number}")

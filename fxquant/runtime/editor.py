@@ -44,7 +44,9 @@ class Editor:
             self._constants[name] = self.initializer(name, ir.tensor(np.asarray(array, order="C")))
         return self._constants[name]
 
-    def add(self, before: ir.Node, name: str, op: str, *inputs: ir.Value, **attributes: int) -> ir.Value:
+    def add(
+        self, before: ir.Node, name: str, op: str, *inputs: ir.Value, **attributes: int | Sequence[int]
+    ) -> ir.Value:
         """Insert a node before another, and return its result, called ``name``. ``op`` may be "domain::Op"."""
         result = ir.val(self.fresh(name))
         domain, _, op_type = op.rpartition("::")

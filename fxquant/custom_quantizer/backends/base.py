@@ -19,6 +19,7 @@ class Limits:
     lowest_code: bool = True  # Whether a signed code may be -2^(bit-1).
     numbers: tuple[str, ...] = ("int",)  # The number formats, by their keys in FORMATS.
     blocks: bool = False
+    dynamic: bool = False
     fixed: tuple[str, ...] = ()  # The keys of the scheme that must stay as the backend has them.
 
     def violation(self, scheme: QuantizeScheme, default: QuantizeScheme) -> str | None:
@@ -29,14 +30,15 @@ class Limits:
             "'unsigned' to False": scheme.unsigned and not self.unsigned,
             "'per_channel' to False": scheme.per_channel and not self.per_channel,
             f"'number' to {self.numbers[0]!r}": scheme.format not in map(FORMATS.get, self.numbers),
-            "'block_size' to 0": scheme.block_size and not self.blocks,
+            "'block_size' to 0": scheme.block_size and not (self.blocks or scheme.dynamic),
+            "'dynamic' to False": scheme.dynamic and not self.dynamic,
         }
         for key in self.fixed:
             faults[f"{key!r} to {getattr(default, key)!r}"] = getattr(scheme, key) != getattr(default, key)
         return " and ".join(remedy for remedy, broken in faults.items() if broken) or None
 
 
-_ANYTHING = Limits(numbers=tuple(FORMATS), blocks=True)
+_ANYTHING = Limits(numbers=tuple(FORMATS), blocks=True, dynamic=True)
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ class Backend:
     on_dla: bool = False  # It runs on NVIDIA's DLA, and the plan names what would fall to the GPU.
     rounds_float_layers: bool = False  # A float layer between a DQ and a Q needs a barrier, or it gets quantized.
     unsigned_codes: bool = False  # The Q/DQ graph writes the int8 codes of activations as uint8.
+    integer_products: bool = False  # MatMulInteger is written where the runtime would not fuse the Q/DQ form.
     dense_convs_only: tuple[str, ...] = ()  # The number formats that are slower than FP16 in narrow convolutions.
 
 

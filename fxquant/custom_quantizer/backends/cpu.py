@@ -14,7 +14,7 @@ ONNXRUNTIME = Backend(
     replace(WEIGHT, scheme=replace(WEIGHT.scheme, bounded_pairs=True)),
     base.UINT8_ACTIVATION,
     weight_limits=Limits(max_bit=8),
-    activation_limits=base.ANY8_PER_TENSOR,
+    activation_limits=replace(base.ANY8_PER_TENSOR, dynamic=True),
     outputs=frozenset({Kind.CONV}),
     propagates=frozenset({Kind.ADD, Kind.MUL, Kind.CONCAT, Kind.AVG_POOL, Kind.ACTIVATION}),
     shares_scale=REARRANGING,
@@ -22,10 +22,21 @@ ONNXRUNTIME = Backend(
     patch_products=True,
     rounds_float_layers=True,
     opset=20,  # It has Gelu.
+    rewrites=("attention_operator", "residual_sums"),
+    integer_products=True,
 )
 # Products of uint8 weights do not saturate. The bound applies if a config makes the weights symmetric.
 _QNN_WEIGHT = replace(WEIGHT, scheme=QuantizeScheme(symmetry=False, bounded_pairs=True))
-ONNX_QNN = replace(ONNXRUNTIME, name="ONNX_QNN", weight=_QNN_WEIGHT, writers=("qlinear",), qdq_suffix="_qdq")
+ONNX_QNN = replace(
+    ONNXRUNTIME,
+    name="ONNX_QNN",
+    weight=_QNN_WEIGHT,
+    activation_limits=base.ANY8_PER_TENSOR,
+    writers=("qlinear",),
+    qdq_suffix="_qdq",
+    rewrites=(),
+    integer_products=False,
+)
 
 OPENVINO = Backend(
     "OPENVINO",

@@ -111,12 +111,13 @@ def plan_product(rules: Rules, product: Product, reason: str | None) -> OpPlan:
     if reason:
         return OpPlan(product.name, product.kind, product.node, reason=reason)
     settings, shape = rules.settings(product.name, product.is_edge, owner=product.owner), product.weight_shape
+    activation = settings.dynamic if settings.dynamic and len(shape) == 2 else settings.activation
     return OpPlan(
         product.name,
         product.kind,
         product.node,
         weight=settings.weight if shape else None,
-        activation=None if settings.weight_only else settings.activation,
+        activation=None if settings.weight_only else activation,
         axis=product.weight_axis,
         channels=_count_scales(shape, settings.weight.scheme.block_size) if shape else 1,
         weight_owner=product.owner if shape else None,

@@ -40,7 +40,7 @@ class ScaleSharing:
                     settings = replace(settings, scheme=replace(settings.scheme, unsigned=True))
                 self.readers[node, settings][reader] = None
         for node, settings in list(self.readers):
-            if not (settings.scheme.per_channel or settings.scheme.block_size):
+            if not (settings.scheme.per_channel or settings.scheme.block_size or settings.scheme.dynamic):
                 self._share(node, settings)
 
     def _share(self, node: fx.Node, settings: QuantizerSettings) -> None:

@@ -1,25 +1,74 @@
-"""Spells attention that stays in float: as TensorRT fuses it, or with the four axes that torch's exporter wants."""
+"""Spells attention that stays in float in the form that the runtime runs fastest."""
 
+import enum
+from collections.abc import Container
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxquant.nn.attention import AttentionOptions, causal_mask, masked_scores, repeat_heads
 
 _ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
+_OPERATOR_OPSET = 23
 
 
-def with_attention(program: ExportedProgram, fusable: bool) -> ExportedProgram:
-    """Return the program with its attention ready to export, and spelled out if it is to be ``fusable``."""
+class Spelling(enum.Enum):
+    TORCH = enum.auto()  # As torch's exporter writes it, which wants four axes.
+    PRODUCTS = enum.auto()  # Two products and a softmax, as TensorRT fuses them.
+    OPERATOR = enum.auto()  # ONNX's Attention.
+
+    @classmethod
+    def of(cls, rewrites: Container[str], opset: int | None) -> "Spelling":
+        """Return the spelling for a backend's ``rewrites``, and the ``opset`` that the user has asked for, if any."""
+        if "attention_operator" in rewrites and (opset or _OPERATOR_OPSET) >= _OPERATOR_OPSET:
+            return cls.OPERATOR
+        return cls.PRODUCTS if "attention" in rewrites else cls.TORCH
+
+
+def with_attention(program: ExportedProgram, spelling: Spelling) -> tuple[ExportedProgram, int]:
+    """Return the program with its attention ready to export, and the lowest opset that this needs."""
     calls = program.graph.find_nodes(op="call_function", target=_ATTENTION)
-    if calls and fusable:
-        return program.run_decompositions({_ATTENTION: _spelled_out})
+    if calls and spelling is Spelling.PRODUCTS:
+        return program.run_decompositions({_ATTENTION: _spelled_out}), 0
+    if calls and spelling is Spelling.OPERATOR:
+        return program.run_decompositions({_ATTENTION: _as_operator}), _OPERATOR_OPSET
     if all(node.meta["val"].dim() == 4 for node in calls):
-        return program
-    return program.run_decompositions({_ATTENTION: _attend})
+        return program, 0
+    return program.run_decompositions({_ATTENTION: _attend}), 0
+
+
+def _as_operator(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Return the attention from ONNX's operator, or spelled out where that would have to broadcast or to drop."""
+    operands = query, key, value
+    is_plain = all(x.dim() == 4 and x.dtype == torch.float32 and isinstance(x.shape[1], int) for x in operands)
+    is_plain = is_plain and len({statically_known_true(x.shape[0] == 1) for x in operands}) == 1
+    is_plain = is_plain and key.shape[1] == value.shape[1] and not query.shape[1] % key.shape[1]
+    if not is_plain or dropout_p or not isinstance(scale, float | None) or (scale is not None and scale <= 0):
+        return _spelled_out(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    if attn_mask is not None:
+        if attn_mask.is_floating_point():
+            # ONNX Runtime takes the lowest float for minus infinity. In torch, a row of nothing else sees all keys.
+            attn_mask = attn_mask * (1 - 2.0**-23)
+        attn_mask = attn_mask[(None,) * (4 - attn_mask.dim())].expand(-1, -1, query.shape[2], key.shape[2])
+    attributes: dict[str, Any] = {"is_causal": int(is_causal)} | ({} if scale is None else {"scale": scale})
+    inputs = [*operands] if attn_mask is None else [*operands, attn_mask]
+    shape = *query.shape[:3], value.shape[3]
+    return torch.onnx.ops.symbolic(
+        "Attention", inputs, attributes, dtype=query.dtype, shape=shape, version=_OPERATOR_OPSET
+    )
 
 
 def _spelled_out(

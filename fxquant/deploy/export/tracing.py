@@ -15,7 +15,7 @@ from onnx_ir.passes.common import NameFixPass
 from torch import Tensor, nn
 
 from fxquant.custom_quantizer.preparation import backend_of
-from fxquant.deploy.export.attention import with_attention
+from fxquant.deploy.export.attention import Spelling, with_attention
 from fxquant.deploy.export.dynamic_axes import DynamicAxes, Size, input_sizes, named_axes, with_lengths
 from fxquant.deploy.export.epsilons import optimize
 from fxquant.deploy.export.example import ExampleCall, choose_names
@@ -74,9 +74,8 @@ def export_marked(
     recorder.record(lambda: flat.run(inputs))
     version = choose_opset(opset, max(default_opset, backend.opset), recorder.markers)
     with recorder.tracing():
-        graph, conditions = _to_onnx(
-            unquantized, flat, inputs, list(outputs), sizes, version, "attention" in backend.rewrites
-        )
+        spelling = Spelling.of(backend.rewrites, opset)
+        graph, conditions = _to_onnx(unquantized, flat, inputs, list(outputs), sizes, version, spelling)
 
     # Clean the graph up, and make it fail at the sizes for which nobody will try it.
     labels = {place: size.label for size in sizes for place in size.places}
@@ -155,7 +154,7 @@ def _to_onnx(
     names: list[str],
     sizes: Sequence[Size],
     version: int,
-    fusable: bool = False,
+    spelling: Spelling = Spelling.TORCH,
 ) -> tuple[ir.Model, list[Condition]]:
     """Return the traced graph of ``flat``, and what the trace assumed of the dynamic ``sizes``."""
     is_detector = runs_detector(unquantized, lambda: unquantized.run(inputs))
@@ -164,7 +163,7 @@ def _to_onnx(
             if is_detector:
                 model, conditions = trace_detector(flat, inputs, sizes, version), list[Condition]()
             else:
-                model, conditions = _export_program(flat, inputs, sizes, version, fusable)
+                model, conditions = _export_program(flat, inputs, sizes, version, spelling)
     except FxquantError:
         raise
     except Exception as error:
@@ -182,7 +181,7 @@ def _to_onnx(
 
 
 def _export_program(
-    flat: Flat, inputs: Mapping[str, Tensor], sizes: Sequence[Size], version: int, fusable: bool
+    flat: Flat, inputs: Mapping[str, Tensor], sizes: Sequence[Size], version: int, spelling: Spelling
 ) -> tuple[ir.Model, list[Condition]]:
     """Return what ``torch.export`` and its ONNX exporter make of a model, and what they assumed of ``sizes``."""
     places = [place for size in sizes for place in size.places]
@@ -190,8 +189,8 @@ def _export_program(
     example = tuple(tensor.clone() for tensor in inputs.values())
     program = torch.export.export(flat, example, dynamic_shapes=(shapes,), strict=False)
     conditions = traced_conditions(program, list(inputs), sizes)
-    program = with_attention(program, fusable)
-    exported = torch.onnx.export(program, opset_version=max(version, 18), optimize=False, verbose=False)
+    program, lowest = with_attention(program, spelling)
+    exported = torch.onnx.export(program, opset_version=max(version, lowest, 18), optimize=False, verbose=False)
     assert exported is not None
     optimize(exported)
     for name in (exported.exported_program or program).graph_signature.buffers_to_mutate.values():

@@ -11,6 +11,8 @@ from fxquant.deploy.markers import MarkedModel, Marker, rounds_alike
 from fxquant.deploy.passes.attention import AttentionPass
 from fxquant.deploy.passes.base import MarkerPass
 from fxquant.deploy.passes.dla import DlaPass
+from fxquant.deploy.passes.merged_heads import MergedHeadsPass
+from fxquant.deploy.passes.residual_sums import ResidualSumsPass
 from fxquant.deploy.passes.smoothing import SmoothingPass
 from fxquant.errors import unknown
 from fxquant.runtime.editor import Declined
@@ -18,6 +20,8 @@ from fxquant.runtime.operators import activations
 
 REWRITES: dict[str, Callable[[list[Marker]], ir.passes.PassBase]] = {
     "attention": AttentionPass,
+    "attention_operator": lambda _: MergedHeadsPass(),
+    "residual_sums": lambda _: ResidualSumsPass(),
     "dla": lambda _: DlaPass(),
 }
 """The passes that a backend can list among its ``rewrites``. Each is made from the model's markers."""

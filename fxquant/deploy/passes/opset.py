@@ -34,7 +34,7 @@ def choose_opset(asked: int | None, default: int, markers: Sequence[Marker]) -> 
 
 def lower_opset(model: ir.Model, version: int, required: bool) -> None:
     """Rewrite ``model`` for an earlier opset. If it cannot be and that is not ``required``, it stays as it is."""
-    if version >= model.opset_imports[""]:
+    if version >= min(_EXPORTED, model.opset_imports[""]):
         return
     downgrade = LowerOpsetPass(version)
     lowered = downgrade(model.clone()).model

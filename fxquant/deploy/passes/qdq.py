@@ -5,7 +5,7 @@
     range           =>  x
 
 A number format that has no ONNX type spells its rounding in plain operators: nearest(x / s) * s. One with blocks of its
-own is written by ``BlockScaledPass``.
+own is written by ``BlockScaledPass``, and dynamic integers by ``DynamicPass``.
 """
 
 import numpy as np
@@ -14,6 +14,7 @@ import onnx_ir as ir
 from fxquant.deploy.markers import Marker, Role, call_name
 from fxquant.deploy.passes.base import MarkerPass, broadcast, is_narrow, storage_type
 from fxquant.deploy.passes.blocks import BlockScaledPass
+from fxquant.deploy.passes.dynamic import DynamicPass
 from fxquant.deploy.passes.packed_products import PackedProductsPass
 from fxquant.runtime.operators import operand
 
@@ -26,7 +27,8 @@ class QdqPass(MarkerPass):
         self.float_weights = float_weights
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
-        results = BlockScaledPass(self.markers)(model), super().call(model), PackedProductsPass()(model)
+        results = [each(self.markers)(model) for each in (BlockScaledPass, DynamicPass)]
+        results += super().call(model), PackedProductsPass()(model)
         return ir.passes.PassResult(model, any(each.modified for each in results))
 
     def rewrite(self, node: ir.Node) -> None:

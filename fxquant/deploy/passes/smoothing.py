@@ -22,6 +22,7 @@ from torch import Tensor
 
 from fxquant.deploy.markers import DOMAIN, Marker, Role
 from fxquant.deploy.passes.base import MarkerPass
+from fxquant.deploy.passes.merged_heads import keeps_value_channels
 from fxquant.kinds import Kind
 from fxquant.runtime.editor import Declined
 from fxquant.runtime.operators import constant, kind_of, operand, readers
@@ -92,6 +93,8 @@ class SmoothingPass(MarkerPass):
         while layer and (kind_of(layer) in (Kind.RELU, Kind.MAX_POOL) or _is_idle_relu6(layer, highest / scale.min())):
             passed.append(layer)
             layer = _sole_producer(layer)
+        if layer and smoothing_scale.dim() == 1 and keeps_value_channels(layer):
+            layer = _sole_producer(layer, 2)
         parameters = _parameters(layer, on_last_axis=smoothing_scale.dim() == 1) if layer else []
         if not parameters:
             raise Declined("its input is not the result of a layer that nothing else reads")

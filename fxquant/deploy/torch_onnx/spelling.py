@@ -26,6 +26,8 @@ _IN_TORCH: dict[str, Callable[..., Tensor]] = {
     "Floor": torch.floor,
     "Min": torch.minimum,
     "Max": torch.maximum,
+    "Abs": torch.abs,
+    "ReduceMax": lambda x: x.amax(-1, keepdim=True),
 }
 
 
@@ -34,12 +36,12 @@ class Spelling:
 
     def __init__(self, marker: Marker, backend: Backend, rank: int, device: torch.device) -> None:
         grid, self.name = marker.grid, marker.name
-        if grid is not None and (not grid.format.is_integer or grid.block_size or _is_wide(marker)):
+        if grid is not None and (not grid.format.is_integer or (grid.dynamic or grid).block_size or _is_wide(marker)):
             raise ExportError(
                 f"{marker.name!r} is not quantized to integers of at most 8 bits with a scale for each tensor or "
                 "channel, and torch's exporters can be given nothing else. Use fxquant.convert_deploy."
             )
-        marker = map_tensors(Tensor.cpu, marker)
+        marker, self.grid = map_tensors(Tensor.cpu, marker), grid
         self.graph = _graph(marker, backend, rank)
         with torch.inference_mode(False):
             arrays = ((x, np.array(x.const_value.numpy())) for x in self.graph.initializers.values() if x.const_value)
@@ -51,8 +53,12 @@ class Spelling:
         for node in self.graph:
             first, *others = (tensors[each] for each in node.inputs if each is not None)
             axis = node.attributes.get_int("axis")
-            if is_quantize(node):
-                result = onnx_node(node.op_type, barriers.hidden(first, unless=self.name), *others, axis=axis)
+            if node.op_type == "DynamicQuantizeLinear" and self.grid is not None:  # The exporters lack the operator.
+                own = self.grid.in_blocks(first)
+                others = [own.scale.reshape(()), own.zero_point.reshape(()).to(torch.uint8)]
+                tensors |= dict(zip(node.outputs[1:], others, strict=True))
+            if is_quantize(node) or node.op_type == "DynamicQuantizeLinear":
+                result = onnx_node("QuantizeLinear", barriers.hidden(first, unless=self.name), *others, axis=axis)
             elif is_dequantize(node):
                 result = barriers.note(onnx_node(node.op_type, first, *others, axis=axis), self.name)
             elif node.op_type == "Clip":

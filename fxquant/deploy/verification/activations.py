@@ -2,6 +2,8 @@
 
 Rounding is monotonic. So a value x that is known to within a float error e may round to anything from round(x - e)
 to round(x + e), and to nothing else.
+
+Where the rounded values never exist in the file, the cut is before the rounding, which counts as part of the layer.
 """
 
 import functools
@@ -13,6 +15,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from fxquant.deploy.passes.dynamic import UNROUNDED
 from fxquant.deploy.verification.choices import Choices
 from fxquant.deploy.verification.simulation import Record, Simulation
 from fxquant.errors import EngineError
@@ -46,10 +49,12 @@ class CutGraph:
         values = {value.name: value for node in graph for value in node.outputs}
         self.results = list(graph.outputs)
         self.cuts: dict[str, ir.Value] = {}
+        self._unrounded = {x.call for x in simulation.steps if x.round and x.call + UNROUNDED in values}
         for step in simulation.steps:
             # As an output of the graph, the tensor has taken that name.
             codes = values.get(f"{step.call}_quantized")
-            value = values.get(f"{step.call}_dequantized") or (codes and codes.consumers()[0].outputs[0])
+            value = values.get(step.call + UNROUNDED) or values.get(f"{step.call}_dequantized")
+            value = value or (codes and codes.consumers()[0].outputs[0])
             if step.round is not None and value:
                 self.cuts[step.call] = value
                 cut_at(value, f"{step.call}_fed")
@@ -83,12 +88,13 @@ class CutGraph:
 
     def _outcomes(self, simulation: Simulation, steps: Mapping[str, Record]) -> Iterator[Outcome]:
         feed = dict(simulation.inputs)
-        feed |= {f"{call}_fed": step.round(step.value) for call, step in steps.items() if step.round}
+        feed |= {f"{call}_fed": _fed(step, call in self._unrounded) for call, step in steps.items()}
         found = self._run(feed)
         error = _HALF_ERROR if self.half else _ERROR
         perturbed = functools.cache(lambda: self._run(_perturbed(feed, _HALF_ERROR / 4 if self.half else 2e-6)))
         uncertain = functools.cache(lambda: self.choices.uncertain_shares(feed | found, error))
-        pairs = [(step, self.cuts[call]) for call, step in steps.items()]
+        seen = (replace(step, round=None) if call in self._unrounded else step for call, step in steps.items())
+        pairs = [(step, self.cuts[step.call]) for step in seen]
         for value, expected in zip(self.results, simulation.outputs, strict=True):
             if not any(value is cut for cut in self.cuts.values()):
                 expected = shaped_like(expected, found[str(value.name)])
@@ -105,6 +111,16 @@ class CutGraph:
                     more = min(more, 0.01 * step.value.nan_to_num(0, 0, 0).abs().max()) if more else 0
                 share, fault = _compare(step, found[name], error, float(more))
             yield Outcome(step, fault, bool(fault) and share <= uncertain().get(value, 0))
+
+
+def _fed(step: Record, unrounded: bool) -> Tensor:
+    """Return the rounded tensor, or else one that rounds to the same, has the same range, and lies near no tie."""
+    assert step.round is not None
+    x, rounded = step.value, step.round(step.value)
+    if not unrounded or not x.numel():
+        return rounded
+    low, high = x.aminmax()
+    return torch.where((x == low) | (x == high), x, x.lerp(rounded, 0.1).clamp(low, high))
 
 
 def open_runner(model: ModelSource, optimize: bool = False) -> TensorFunction:
@@ -166,7 +182,7 @@ def _compare(step: Record, found: Tensor, relative_error: float, more: float = 0
     worst = (found - rounded(x))[wrong].abs().max().item()
     unit = (
         f"{worst / step.grid.scale.max().item():.3g} steps"
-        if step.grid and not step.grid.is_dynamic
+        if step.round and step.grid and not step.grid.is_dynamic
         else f"{worst:.3g}"
     )
     return wrong.double().mean().item(), f"{int(wrong.sum())} of its {x.numel()} values differ, by up to {unit}"

@@ -17,12 +17,13 @@ import torch
 from torch import Tensor
 
 from fxquant.deploy.passes.blocks import BLOCK_SCALE
+from fxquant.deploy.passes.integer_products import ONE
 from fxquant.deploy.passes.table_gaps import APART
 from fxquant.deploy.verification.simulation import Record
 from fxquant.deploy.writers.tensorrt import TABLE_NAMES
 from fxquant.formats import BlockScaled
 from fxquant.runtime.half import half_scale
-from fxquant.runtime.operators import operand
+from fxquant.runtime.operators import is_dequantize, is_quantize, operand
 from fxquant.runtime.tables import read_table
 from fxquant.runtime.unsigned_codes import SHIFT
 
@@ -55,7 +56,16 @@ def _fault(graph: ir.Graph, name: str, step: Record, smoothing_scales: list[Tens
         return None if step.round else "it is not quantized"
     axis = grid.axis if grid.axis is None else grid.axis % step.value.dim()
     nodes = constants[f"{name}.scale"].consumers()
+    scale = _tensor(constants[f"{name}.scale"]).reshape(-1)
+    folded = [each for each in smoothing_scales if not step.round and len(each) == len(scale)]
+    expected = [grid.scale.reshape(-1) * factor for factor in (torch.ones(1), *folded)]
+    if constants[f"{name}.scale"].dtype == ir.DataType.FLOAT16:
+        expected = [torch.tensor(half_scale(each.numpy())).float() for each in expected]
+    if nodes and not any(torch.equal(scale, each) for each in expected):
+        return "its scale differs"
     for node in nodes:
+        if not (is_quantize(node) or is_dequantize(node)) or node.inputs[0] is constants.get(ONE):
+            continue  # It scales an integer product. Running shows its layout.
         if len(node.inputs) < 3 or any(each is None or each.const_value is None for each in node.inputs[1:]):
             return f"{node.name} lacks a constant scale or zero point"
         stored_axis = None if axis is None else node.attributes.get_int("axis", 1)
@@ -65,12 +75,7 @@ def _fault(graph: ir.Graph, name: str, step: Record, smoothing_scales: list[Tens
         shift = SHIFT * bool(step.round and grid.quant_min < 0 and operand(node, 2).dtype == ir.DataType.UINT8)
         if not torch.equal(_tensor(node.inputs[2]).float().reshape(-1), grid.zero_point.reshape(-1) + shift):
             return "its zero point differs"
-        scale = _tensor(node.inputs[1]).reshape(-1)
-        folded = [each for each in smoothing_scales if not step.round and len(each) == len(scale)]
-        expected = [grid.scale.reshape(-1) * factor for factor in (torch.ones(1), *folded)]
-        if operand(node, 1).dtype == ir.DataType.FLOAT16:
-            expected = [torch.tensor(half_scale(each.numpy())).float() for each in expected]
-        if not any(torch.equal(scale, each) for each in expected):
+        if operand(node, 1) is not constants[f"{name}.scale"]:
             return "its scale differs"
     if step.round or not nodes:
         return None

@@ -34,6 +34,7 @@ from fxquant.runtime.table_to_graph import replay_table
 from fxquant.utils.cuda import on_the_cpu
 from fxquant.utils.metrics import OutputErrors, describe_levels
 from fxquant.utils.modules import unwrap
+from fxquant.utils.padding import padding_of, zero_padding
 
 _TABLE_FILES = ("_deploy_model.onnx", "_calibration.cache", "_clip_ranges.json")
 _FUSED_BY_ONNXRUNTIME = ("ONNXRuntime", "ONNX_QNN")
@@ -163,7 +164,8 @@ def verify_call(
     reference = "the model with quantization off" if float_model is None else "the float model"
     reference += ", on random input" if is_random else ", on the example"
     exact = in_float.run(call.inputs)
-    result = _with_error(replace(result, reference=reference), exact, outputs)
+    padding = padding_of(call.inputs)
+    result = _with_error(replace(result, reference=reference), *zero_padding((exact, outputs), padding))
     return _with_table_cost(result, files, call.inputs, exact, simulated)
 
 

@@ -7,6 +7,7 @@ from fxquant.custom_quantizer.backends import Backend
 from fxquant.deploy.markers import MarkedModel
 from fxquant.deploy.passes.barriers import OptimizerBarrierPass
 from fxquant.deploy.passes.fake_quantize import FakeQuantizePass
+from fxquant.deploy.passes.integer_products import IntegerProductsPass
 from fxquant.deploy.passes.qdq import QdqPass
 from fxquant.deploy.writers.job import Job, register_writer
 from fxquant.runtime.onnx_files import save_model
@@ -17,6 +18,8 @@ from fxquant.runtime.unsigned_codes import UnsignedCodesPass
 def qdq_graph(marked: MarkedModel, backend: Backend) -> ir.Model:
     """Return the Q/DQ graph, which every backend gets and which is verified, in the form that its runtime needs."""
     model = QdqPass(marked.markers, backend.float_weights)(marked.model.clone()).model
+    if backend.integer_products:
+        IntegerProductsPass()(model)
     if backend.rounds_float_layers:
         OptimizerBarrierPass()(model)
     if backend.unsigned_codes:

@@ -34,7 +34,7 @@ from fxquant.utils.trees import float_tensors
 
 _GRADIENT_BYTES = 40 << 20  # Of inputs to back-propagate: 64 photos.
 _ZERO = torch.zeros(())
-_WEIGHT_ERROR_SHARE = 0.5  # What error feedback leaves of the weights' rounding error.
+WEIGHT_ERROR_SHARE = 0.5  # What error feedback leaves of the weights' rounding error.
 
 
 class Projection:
@@ -285,7 +285,7 @@ def _weight_error(influence: Influence, smoothing: Tensor) -> float:
         power = layer.by_input_channel(variance * smoothing.square(), weight).expand_as(weight)
         power = power.movedim(layer.output_axis, 0).flatten(1).sum(1)
         noise += (scheme.fit(low, high)[0].square() / 12 * power).sum().item()
-    return _WEIGHT_ERROR_SHARE * noise * influence.total.sum().item() / max(signal, 1e-30)
+    return WEIGHT_ERROR_SHARE * noise * influence.total.sum().item() / max(signal, 1e-30)
 
 
 def channel_clips(influence: Influence) -> Tensor:

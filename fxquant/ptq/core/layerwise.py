@@ -26,6 +26,7 @@ from fxquant.ptq.core.recorded_batch import RecordedBatch
 from fxquant.ptq.core.sample import Sample
 from fxquant.utils.metrics import OutputErrors
 from fxquant.utils.modules import copy_model, evaluating
+from fxquant.utils.padding import padded
 from fxquant.utils.progress import with_progress
 from fxquant.utils.snapshots import snapshot
 from fxquant.utils.trees import float_tensors
@@ -71,7 +72,11 @@ class SideBySide:
         thread = threading.local()
 
         def compute(rounds: bool, importances: Importances, product: RunningProduct) -> Tensor:
-            before_product(replace(product, importance=importances.get(product.call.name)))
+            importance = importances.get(product.call.name)
+            if product.call.weight.dim() == 2 and (padding := padded(product.input)) is not None:
+                real = (~padding).flatten().float()
+                importance = real * importance if importance is not None and importance.shape == real.shape else real
+            before_product(replace(product, importance=importance))
             return product.run(product.call.operands() if rounds else None)
 
         def run(one_pass: Pass, rounds: bool, importances: Importances) -> None:

@@ -22,6 +22,7 @@ from fxquant.utils.autocast import Autocast, autocasting
 from fxquant.utils.batches import run_arguments
 from fxquant.utils.metrics import OutputErrors
 from fxquant.utils.modules import plain_attributes
+from fxquant.utils.padding import noting_padding, zero_padding
 from fxquant.utils.random_state import RandomState, random_state_kept
 from fxquant.utils.snapshots import is_same, size_of, snapshot
 from fxquant.utils.trees import float_tensors, map_tensors, tensors_in
@@ -134,7 +135,14 @@ class RecordedBatch:
                 _exchange(model, slot, value)
 
     def run_in_present_state(self, model: nn.Module) -> object:
-        """Return the outputs on a copy of the data. If ``forward`` gives a loss at most, return the model's own."""
+        """Return the outputs on a copy of the data. If ``forward`` gives a loss at most, return the model's own.
+
+        They are zero at the padding of sequences, so that no measure of error counts that.
+        """
+        with noting_padding(model):
+            return zero_padding(self._outputs(model))
+
+    def _outputs(self, model: nn.Module) -> object:
         outputs: list[object] = []
         thread = threading.get_ident()
 

@@ -80,6 +80,7 @@ def _sample_rows(products: Sequence[RunningProduct], count: int, generator: torc
         importance = torch.ones_like(luck)
     priorities, chosen = (importance / luck).topk(min(count + 1, len(luck)))
     threshold, chosen = priorities[count:].sum(), chosen[:count]
+    chosen = chosen[priorities[:count] > 0]  # Padding has no importance.
     chosen = chosen[torch.randperm(len(chosen), generator=generator, device="cpu")]  # The last may be held out.
     index = torch.unravel_index(chosen, positions)
     return [*(view[index].flatten(1).float() for view, _ in views), importance[chosen].clamp_min(threshold)]
