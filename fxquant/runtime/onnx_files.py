@@ -46,6 +46,8 @@ def save_model(model: ir.Model, path: Path, inline_bytes: int | None = None) -> 
     RemoveUnusedOpsetsPass()(model)
     size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
     data = f"{path.name}.data" if size > (inline_bytes or _INLINE_BYTES) else None
+    if data is None:  # Weights that lie beside another file would not be found from this one.
+        ir.external_data.load_to_model(model)
     ir.save(model, path, format="protobuf", external_data=data)
 
 

@@ -14,6 +14,7 @@ import torch
 from onnx_ir.passes.common import NameFixPass
 from torch import Tensor, nn
 
+from fxquant.custom_quantizer.backends import Backend
 from fxquant.custom_quantizer.preparation import backend_of
 from fxquant.deploy.export.attention import Spelling, with_attention
 from fxquant.deploy.export.dynamic_axes import DynamicAxes, Size, input_sizes, named_axes, with_lengths
@@ -52,10 +53,12 @@ def export_marked(
     opset: int | None = None,
     default_opset: int = 0,
     verified: bool = True,
+    in_float_for: Backend | None = None,
 ) -> Export:
     """Export ``model`` in eval mode, with BN folded and a marker for each quantizer. ``model`` is not touched.
 
     Unless it will be ``verified``, nothing tries the other side of a branch on a size, so the graph fails there.
+    A model that was never prepared is exported ``in_float_for`` a backend.
     """
     # Name the outputs, and find the dynamic sizes.
     unquantized = Flat(unquantized_copy(model), call)
@@ -69,9 +72,10 @@ def export_marked(
     inputs = traceable_inputs(unquantized, sizes)
 
     # Run the model once to record its markers, and once to trace it.
-    backend, flat = backend_of(model), _flat_copy(model, call)
+    backend, flat = in_float_for or backend_of(model), _flat_copy(model, call)
     recorder = Recorder(flat.model)
-    recorder.record(lambda: flat.run(inputs))
+    if in_float_for is None:
+        recorder.record(lambda: flat.run(inputs))
     version = choose_opset(opset, max(default_opset, backend.opset), recorder.markers)
     with recorder.tracing():
         spelling = Spelling.of(backend.rewrites, opset)
