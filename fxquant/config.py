@@ -10,7 +10,8 @@ from fxquant.scheme import QuantizeScheme
 
 SCHEME_KEYS = [each.name for each in dataclasses.fields(QuantizeScheme)]
 _ROLE_KEYS = ("observer", "fakequantize", "qscheme", "fakeq_params", "observer_extra_args")
-_QCONFIG_KEYS = [*(f"{role}_{key}" for role in "wa" for key in _ROLE_KEYS), "weight_only"]
+STORED_KEYS = ("embeddings", "recurrent")  # Each is True, False or a scheme.
+_QCONFIG_KEYS = [*(f"{role}_{key}" for role in "wa" for key in _ROLE_KEYS), "weight_only", *STORED_KEYS]
 _QUANTIZER_FLAGS = ("academic_mode", "exclude_attention")
 _QUANTIZER_KEYS = [
     *("exclude_module_name", "exclude_module_type", "exclude_function_type", "exclude_node_name"),
@@ -161,6 +162,10 @@ def _qconfig(value: object, where: str, keys: list[str]) -> QConfig:
             if not is_reason and setting not in (True, False):
                 allowed = "True, False or a reason" if key == "exclude" else "True or False"
                 raise ConfigError(f"{key!r} in {where} must be {allowed}, not {setting!r}.")
+        elif key in STORED_KEYS:
+            if not isinstance(setting, bool | Mapping):
+                raise ConfigError(f"{key!r} in {where} must be True, False or a scheme, not {setting!r}.")
+            qconfig[key] = setting if isinstance(setting, bool) else _mapping(setting, f"{key} in {where}", SCHEME_KEYS)
         else:
             qconfig[key] = _mapping(setting, f"{key} in {where}")
     return qconfig

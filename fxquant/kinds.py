@@ -11,6 +11,8 @@ class Kind(enum.Enum):
     LINEAR = "linear"
     MATMUL = "matmul"
     ATTENTION = "attention"
+    EMBEDDING = "embedding"  # The op table has neither this kind nor the next, which only plans name.
+    RECURRENT = "recurrent"
     ADD = "add"
     SUB = "sub"
     MUL = "mul"

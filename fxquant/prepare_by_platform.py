@@ -17,6 +17,7 @@ from fxquant.custom_quantizer.preparation import PlainRoot, Preparation, is_prep
 from fxquant.custom_quantizer.replanning.region import Replanner
 from fxquant.custom_quantizer.replanning.whole_model import Preparer, follow_peft_unloading
 from fxquant.custom_quantizer.rules import LayerSettings, Rules, function_name
+from fxquant.custom_quantizer.stored_weights import adopt_stored
 from fxquant.errors import ConfigError
 from fxquant.graph.configured_capture import CustomedTracer, capture_as_configured
 from fxquant.graph.ops import module_op
@@ -89,6 +90,7 @@ def _prepare_in_place(
 ) -> None:
     """Trace, fuse, plan and insert. Then install the graphs, and the hooks that plan again after a change."""
     rules = Rules(model, backend, config)
+    adopt_stored({module: path for path, module in model.named_modules()}, rules)
     found = capture_as_configured(model, config, custom_tracer)
     freeze_bn = freeze_bn or config.batch_norm == "frozen"
     for norm in batch_norms(model) if freeze_bn else ():

@@ -8,6 +8,7 @@ from torch import nn
 
 from fxquant.analysis.baseline import remember_float_model
 from fxquant.api.ptq_job import PtqJob
+from fxquant.api.stored_weights import with_stored_weights
 from fxquant.config import Config
 from fxquant.custom_quantizer import Backend, BackendType, get_backend
 from fxquant.custom_quantizer.rules import function_name
@@ -60,6 +61,7 @@ def quantize(
     if (evaluate is None) != (max_drop is None):
         raise ConfigError("evaluate= and max_drop= go together: a metric, and by how much it may fall.")
     target, settings = get_backend(backend), with_ptq_defaults(config)
+    settings = with_stored_weights(settings, model, target)
     quantizes_attention: bool | None = False
     if "attention" in target.rewrites:  # It is added to the fitted model, in the form that the runtime fuses.
         excluded = Config.parse(config, function_name).quantizer.get("exclude_attention")

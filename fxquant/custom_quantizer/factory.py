@@ -96,6 +96,11 @@ def equip_layer(layer: QuantizedLayer, op: OpPlan, backend: Backend) -> bool:
     return True
 
 
+def build_stored_quantizer(settings: QuantizerSettings) -> FakeQuantize:
+    """Return the quantizer of an embedding or a recurrent layer, which keeps no scales."""
+    return _build_weight_quantizer(OpPlan("", None, weight=settings, axis=0))
+
+
 def _build_weight_quantizer(op: OpPlan, is_depthwise: bool = False) -> FakeQuantize:
     assert op.weight is not None
     quantizer, scheme = build_quantizer(op.weight, op.axis, op.channels), op.weight.scheme

@@ -16,9 +16,10 @@ from fxquant.custom_quantizer.planning.graphs import GraphPlanner, called_functi
 from fxquant.custom_quantizer.planning.products import Product, float_reason, is_layer, plan_product
 from fxquant.custom_quantizer.planning.view import RegionView
 from fxquant.custom_quantizer.rules import Rules
+from fxquant.custom_quantizer.stored_weights import stored_plans
 from fxquant.custom_quantizer.uncalibrated import after_loading
 from fxquant.errors import ConfigError, suggest
-from fxquant.graph.ops import module_op
+from fxquant.graph.ops import is_primitive, module_op
 from fxquant.graph.passes.constants import constant_values
 from fxquant.graph.passes.fuse import fuse
 from fxquant.graph.passes.in_place import resolve_in_place
@@ -26,10 +27,11 @@ from fxquant.graph.passes.patch_embeddings import patches_as_products
 from fxquant.graph.passes.simplify import remove_unused_reads
 from fxquant.graph.region import Region
 from fxquant.graph.tracing.capture import Capture
-from fxquant.graph.untraced.mixins import FloatLayer, route_to_sites
+from fxquant.graph.untraced.mixins import FloatLayer, OwnRounding, route_to_sites
 from fxquant.graph.untraced.wrapped_functions import wrap_opaque_functions
 from fxquant.kinds import ARITHMETIC, LAYERS, PRODUCTS, Kind
 from fxquant.nn.layer import QuantizedLayer
+from fxquant.nn.stored import StoredWeights
 from fxquant.utils.modules import device_of, extend, join
 
 
@@ -73,8 +75,9 @@ def quantize_capture(found: Capture, rules: Rules, placement: Placement) -> Plan
     ops += _finish_layers(found, rules, edges, ops)
     for module in found.python:
         route_to_sites(module, FunctionSites(found.paths[module], rules).to(device))
+    stored = list(stored_plans(found, rules))
     notes = {path: _fusion_note(module, unfolded.get(module)) for module, path in found.paths.items()}
-    ops = [replace(op, note=notes.get(op.name, "")) for op in ops]
+    ops = [replace(op, note=notes.get(op.name, "")) for op in ops] + stored
     for module, path in found.paths.items() if rules.backend.on_dla else ():
         if module in found.exposed and (reason := module_fault(module)):
             fallbacks.append(Fallback(path, reason))
@@ -107,6 +110,8 @@ def _finish_layers(found: Capture, rules: Rules, edges: Container[str], in_graph
                 module.sites = sites.to(device).train(module.training)
         elif module in found.exposed and is_layer(module) and not isinstance(module, FloatLayer):
             extend(module, FloatLayer)
+        elif isinstance(module, StoredWeights) and is_primitive(module) and not isinstance(module, OwnRounding):
+            extend(module, OwnRounding)
     return ops
 
 
@@ -152,7 +157,7 @@ def _plan_outside_graphs(module: nn.Module, path: str, rules: Rules, edges: Cont
         product = Product.of_layer(module, path, edges)
         reason = float_reason(rules, product) or "the model does not call it"
         return plan_product(rules, product, None if isinstance(module, QuantizedLayer) else reason)
-    if isinstance(module, nn.RNNBase | nn.RNNCellBase | nn.Bilinear | nn.Embedding | nn.EmbeddingBag):
+    if isinstance(module, nn.RNNBase | nn.RNNCellBase | nn.Bilinear | nn.EmbeddingBag):
         return OpPlan(path, None, reason=f"{type(module).__name__} has no quantized form")
     return None
 

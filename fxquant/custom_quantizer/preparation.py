@@ -11,6 +11,7 @@ from fxquant.custom_quantizer.backends import Backend
 from fxquant.custom_quantizer.call_sites import FunctionSites, LayerSites, Sites
 from fxquant.custom_quantizer.plan import Fallback, OpPlan, Plan
 from fxquant.custom_quantizer.rules import Rules
+from fxquant.custom_quantizer.stored_weights import as_it_runs
 from fxquant.dla_rules import VARIABLE_PRODUCT
 from fxquant.errors import ConfigError
 from fxquant.fake_quantize import FakeQuantize
@@ -20,6 +21,7 @@ from fxquant.graph.untraced.mixins import is_added_layer
 from fxquant.kinds import LAYERS, Kind
 from fxquant.nn import QuantizedLayer
 from fxquant.nn.parts import standalone
+from fxquant.nn.ranges import quantizers
 from fxquant.utils.modules import PREPARATION, unwrap, user_class
 from fxquant.utils.snapshots import snapshot
 
@@ -120,6 +122,7 @@ def get_plan(model: nn.Module) -> Plan:
     def is_listed(op: OpPlan) -> bool:
         is_removed = op.kind in LAYERS and op.name not in present
         is_called = isinstance(layer := modules.get(op.name), QuantizedLayer) and layer.sites and layer.sites.places()
+        is_called = is_called or op.kind is Kind.EMBEDDING
         return bool(op.node or op.reason) or not (is_removed or (op.name in borrowed and not is_called))
 
     reason = "it was added after preparing; calibrate again to quantize it"
@@ -132,7 +135,9 @@ def get_plan(model: nn.Module) -> Plan:
     variable = (op for op in calls if op.kind in (Kind.MATMUL, Kind.ATTENTION) and not op.weight_owner)
     fallbacks = [Fallback(op.name, VARIABLE_PRODUCT) for op in variable if on_dla]
     inputs = _input_quantizers(model)
-    ops = tuple(_as_chosen(op, inputs.get(op.name)) for op in (*filter(is_listed, plan.ops), *added, *calls))
+    listed = [_as_chosen(op, inputs.get(op.name)) for op in (*filter(is_listed, plan.ops), *added, *calls)]
+    has_run = any(each.calibrated for each in quantizers(model).values())
+    ops = tuple(as_it_runs(op, modules.get(op.name), listed, has_run) for op in listed)
     return replace(plan, ops=ops, fallbacks=(*plan.fallbacks, *fallbacks))
 
 

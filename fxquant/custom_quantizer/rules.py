@@ -7,14 +7,18 @@ from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
-from fxquant.config import Config, QConfig, QuantizerSettings, type_selector
+from fxquant.config import STORED_KEYS, Config, QConfig, QuantizerSettings, type_selector
 from fxquant.custom_quantizer.backends import Backend
+from fxquant.custom_quantizer.backends.base import WEIGHT, Limits
 from fxquant.custom_quantizer.factory import FakeQuantizeDict, ObserverDict, check_settings
 from fxquant.errors import ConfigError, suggest
 from fxquant.fake_quantize import FakeQuantize, TrackingFakeQuantize
 from fxquant.graph.ops import function_op, qualified_name
 from fxquant.kinds import Kind
 from fxquant.scheme import QuantizeScheme
+
+_STORED_LIMITS = Limits(max_bit=8, blocks=True, fixed=("per_channel", "ties_up", "bounded_pairs"))
+_NARROW_TABLE = {"block_size": 32, "symmetry": False}  # What a table of 4 bits or fewer starts from.
 
 
 def function_name(function: object) -> str:
@@ -78,6 +82,8 @@ class Rules:
                 raise self._no_match(selector)
         for selectors in ((), *((selector,) for selector in config.layers)):
             self._resolve(selectors, edge=False)  # Bad settings are refused even if no layer has them.
+            for key in STORED_KEYS:
+                self._stored_settings(selectors, key)
 
     def _bind(self, path: str, module: nn.Module) -> None:
         self._types = {each: types for each, types in self._types.items() if not is_under(each, path)}
@@ -109,6 +115,10 @@ class Rules:
     def names(self, path: str) -> bool:
         """Return whether the config's ``layers`` has an entry for this very module or operation."""
         return any(self.selects(selector, path) for selector in self.config.layers)
+
+    def names_with(self, path: str, key: str) -> bool:
+        """Return whether an entry of ``layers`` for this very module sets ``key``."""
+        return any(key in entry and self.selects(selector, path) for selector, entry in self.config.layers.items())
 
     def _selects_a_module(self, selector: str) -> bool:
         return any(self.selects(selector, path) for path in self._types)
@@ -168,6 +178,25 @@ class Rules:
         """
         selectors = tuple(selector for selector in self.config.layers if self._covers(selector, name, owner))
         return self._resolve(selectors, edge and self.backend.edge_bit is not None)
+
+    def stored_settings(self, path: str, key: str) -> QuantizerSettings | None:
+        """Return how the config's "embeddings" or "recurrent" stores a module's weights, or None for float."""
+        return self._stored_settings(tuple(each for each in self.config.layers if self._covers(each, path, None)), key)
+
+    def _stored_settings(self, selectors: tuple[str, ...], key: str) -> QuantizerSettings | None:
+        entries = (self.config.qconfig, *(self.config.layers[each] for each in selectors))
+        given = [each[key] for each in entries if key in each]
+        if not given or given[-1] is False:
+            return None
+        if not self.backend.stores_weights:
+            raise ConfigError(f"{self.backend.name} keeps these weights in float. Take {key!r} out of the config.")
+        changes = {name: x for each in given if isinstance(each, dict) for name, x in each.items()}
+        is_narrow = key == "embeddings" and WEIGHT.scheme.updated(changes).bit <= 4
+        scheme = WEIGHT.scheme.updated(_NARROW_TABLE | changes if is_narrow else changes)
+        limits = replace(_STORED_LIMITS, blocks=key == "embeddings")
+        if remedy := limits.violation(scheme, WEIGHT.scheme):
+            raise ConfigError(f"Weights cannot be stored as {scheme}. In {key!r}, set {remedy}.")
+        return replace(WEIGHT, scheme=scheme)
 
     def _resolve(self, selectors: tuple[str, ...], edge: bool) -> LayerSettings:
         if (selectors, edge) not in self._resolved:

@@ -20,7 +20,9 @@ from fxquant.deploy.traced_nodes import traced_as
 from fxquant.errors import ExportError
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.nn import QuantizedLayer
+from fxquant.nn.embedding import QuantizedEmbedding
 from fxquant.nn.interception import intercept
+from fxquant.nn.stored import StoredMatrix
 from fxquant.nn.weights import Operands, QuantizedWeights
 from fxquant.observer import RangeObserver
 from fxquant.observer.base import KeepsPrecision
@@ -28,6 +30,7 @@ from fxquant.scheme import Grid
 from fxquant.utils.modules import join
 
 DOMAIN = "fxquant"
+STORED_DOMAIN, LOOKUP = "fxquant.stored", "Lookup"  # Such a node stands for a whole operation.
 _STAND_IN = "Selu"  # It keeps a shape and has two attributes. No model's own has a negative gamma.
 
 
@@ -36,6 +39,7 @@ class Role(enum.Enum):
     RANGE = "range"  # Not quantized; the grid only says how large the tensor gets.
     WEIGHT = "weight"
     BIAS = "bias"
+    STORED = "stored"  # The weights of an embedding or a recurrent layer.
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +55,7 @@ class Marker:
     offset: Tensor | None = None
     inverse_smoothing_scale: Tensor | None = None
     codes: Tensor | None = None  # Of a value that has been rescaled: float32 cannot tell a bias's large ones apart.
+    stored: tuple[StoredMatrix, ...] | None = None
 
 
 @dataclass
@@ -76,7 +81,7 @@ class Recorder:
         """Fill ``markers`` while ``run`` calls the model on real tensors."""
         with self._intercepting():
             run()
-        if not any(marker.grid is not None and marker.role is not Role.RANGE for marker in self.markers):
+        if not any(each.stored or (each.grid is not None and each.role is not Role.RANGE) for each in self.markers):
             raise ExportError("Nothing in the model is quantized. See print(fxquant.get_plan(model)) for the reasons.")
 
     def tracing(self) -> AbstractContextManager[None]:
@@ -92,7 +97,31 @@ class Recorder:
         return self._intercepting()
 
     def _intercepting(self) -> AbstractContextManager[None]:
-        return intercept(self.model, activation=self._activation, operands=self._operands, range_only=self._range)
+        return intercept(
+            self.model,
+            activation=self._activation,
+            operands=self._operands,
+            range_only=self._range,
+            lookup=self._lookup,
+        )
+
+    def _lookup(
+        self, name: str, table: QuantizedEmbedding, own: Callable[..., Tensor], ids: Tensor, gather: object
+    ) -> Tensor:
+        if self._replay is None:
+            if name not in self._numbers:
+                self._number(Marker(name, Role.STORED, None, stored=(stored_table(name, table),)))
+            return own(ids, gather)
+        if name not in self._numbers:
+            raise ExportError(f"The model takes another path under torch.export, from {name!r} on.")
+        number = self._numbers[name][0]
+        (stored,) = self.markers[number].stored or ()
+        if torch.jit.is_tracing():
+            return stored.values(ids)
+        shape = (*ids.shape, stored.codes.shape[1])
+        return torch.onnx.ops.symbolic(
+            f"{STORED_DOMAIN}::{LOOKUP}", [ids], {"number": number}, dtype=torch.float32, shape=shape, version=1
+        )
 
     def _number(self, marker: Marker) -> int:
         """Return the marker's number. Calls that give the same marker share it."""
@@ -167,6 +196,13 @@ def operand_markers(name: str, made: Operands) -> list[Marker | None]:
             raise ExportError(f"The {role.value} of {name!r} holds NaN or infinity. Export an earlier checkpoint.")
         markers.append(None if x is None else Marker(join(name, role.value), role, grid, x.detach()))
     return markers
+
+
+def stored_table(name: str, table: QuantizedEmbedding) -> StoredMatrix:
+    """Return the codes of an embedding, or raise if it has none."""
+    if not table.weight.isfinite().all():
+        raise ExportError(f"The weight of {name!r} holds NaN or infinity. Export an earlier checkpoint.")
+    return table.stored()
 
 
 def marker_name(name: str, quantizer: FakeQuantize, on_grid: bool) -> str:

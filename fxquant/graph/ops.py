@@ -203,7 +203,7 @@ def is_primitive(module: nn.Module) -> bool:
     """Return whether a module is one operation, with no layers inside to prepare."""
     if module_op(module) or isinstance(module, torch.jit.ScriptModule | parametrize.ParametrizationList):
         return True
-    inner = set(module._modules) - {"parametrizations"}
+    inner = set(module._modules) - {"parametrizations", "weight_fake_quant"}
     return defined_by_torch(module) and not (inner or isinstance(module, CONTAINERS) or has_replaced_forward(module))
 
 

@@ -13,6 +13,8 @@ from typing import Concatenate
 from torch import Tensor, nn
 
 from fxquant.fake_quantize import FakeQuantize
+from fxquant.nn.embedding import QuantizedEmbedding
+from fxquant.nn.stored import StoredWeights
 from fxquant.nn.weights import Operands, QuantizedWeights
 from fxquant.observer import RangeObserver
 
@@ -27,14 +29,17 @@ def intercept(
     rounding: Handler[FakeQuantize, Tensor] | None = None,
     operands: Handler[QuantizedWeights, Operands] | None = None,
     range_only: Handler[RangeObserver, object] | None = None,
+    lookup: Handler[QuantizedEmbedding, Tensor] | None = None,
 ) -> Iterator[None]:
     """Let handlers stand in for these methods, in ``model`` and all its submodules.
 
     - ``activation``: the whole call of an activation quantizer, with the arguments ``(x, on_grid=False)``.
     - ``rounding``: only the rounding of an activation quantizer that is on, with the smoothed ``x``. Range observers
-      take nothing meanwhile, since they would mistake a backward pass for training.
+      take nothing meanwhile, since they would mistake a backward pass for training. Embeddings and recurrent layers
+      run in float.
     - ``operands``: the making of a layer's weight and bias, with the arguments of its ``operands`` method.
     - ``range_only``: the call of a range observer, with ``x``.
+    - ``lookup``: a lookup in an embedding that is on, with the arguments of its ``look_up`` method.
     """
     with ExitStack() as stack:
         for name, module in model.named_modules():
@@ -45,6 +50,9 @@ def intercept(
                 handlers = {"forward": range_only, "take": rounding and (lambda *_, **__: None)}
             elif isinstance(module, QuantizedWeights):
                 handlers = {"operands": operands}
+            elif isinstance(module, StoredWeights):
+                handlers = {"rounds": rounding and (lambda *_: False)}
+                handlers |= {"look_up": lookup} if isinstance(module, QuantizedEmbedding) else {}
             for method, handler in handlers.items():
                 if handler is not None:
                     own = functools.partial(getattr(type(module), method), module)

@@ -9,5 +9,5 @@ from fxquant.scheme import QuantizeScheme
 QDQ = Backend("QDQ", WEIGHT, ACTIVATION, shares_scale=REARRANGING, residual=TENSORRT.residual, float_weights=True)
 
 _WEIGHT = QuantizerSettings(QuantizeScheme(), "MSEObserver", "LearnableFakeQuantize")
-ACADEMIC = Backend("Academic", _WEIGHT, ACTIVATION, folds=False, edge_bit=8)
-ACADEMIC_NLP = Backend("Academic_NLP", _WEIGHT, ACTIVATION, folds=False)
+ACADEMIC = Backend("Academic", _WEIGHT, ACTIVATION, folds=False, edge_bit=8, stores_weights=True)
+ACADEMIC_NLP = Backend("Academic_NLP", _WEIGHT, ACTIVATION, folds=False, stores_weights=True)

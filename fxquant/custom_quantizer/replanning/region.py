@@ -16,6 +16,7 @@ from fxquant.custom_quantizer.pipeline import Placement, quantize_capture
 from fxquant.custom_quantizer.plan import Fallback, OpPlan, Plan, TensorPlan, Untraced
 from fxquant.custom_quantizer.planning.products import is_layer
 from fxquant.custom_quantizer.rules import Rules, is_under
+from fxquant.custom_quantizer.stored_weights import adopt_stored
 from fxquant.custom_quantizer.uncalibrated import mark_uncalibrated
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.graph.configured_capture import listed_leaves
@@ -62,6 +63,9 @@ class Replanner:
         if added:
             replace_graph_modules(root)
             canonicalize_norms(root)
+            switch, paths = switch_of(root), {each: join(live.path, path) for path, each in own_modules(root).items()}
+            for module in adopt_stored(paths, self.rules):
+                switch.apply(module)
         # Hooks that came after preparing must not move quantizers, since they may be gone again before the export.
         with hooks_set_aside(live.inlined):
             present = own_modules(root, live.opaque).items()

@@ -27,6 +27,7 @@ from fxquant.graph.tracing.foreign_norms import restore_norms
 from fxquant.graph.tracing.graph_modules import GRAPH_STATE
 from fxquant.graph.tracing.tracer import CONSTANT
 from fxquant.nn import QuantizedLayer
+from fxquant.nn.stored import StoredWeights
 from fxquant.utils.modules import is_inserted, join, retract, user_class
 
 _CAPTURE_STATE = ("_live", "_link", "_sites_path", "_graph_root")
@@ -66,7 +67,7 @@ class Preparer:
 
 def _inserted_children(module: nn.Module) -> list[str]:
     """Return the names of the children that preparing has given to ``module``."""
-    own = _LAYER_CHILDREN if isinstance(module, QuantizedLayer) else ()
+    own = _LAYER_CHILDREN if isinstance(module, QuantizedLayer | StoredWeights) else ()
     return [name for name, child in module._modules.items() if is_inserted(child) or name in own]
 
 
@@ -78,6 +79,7 @@ def _unprepare(model: nn.Module) -> None:
     for module in model.modules():
         state, names = vars(module), [*_CAPTURE_STATE]
         names += _LAYER_STATE if isinstance(module, QuantizedLayer) else ()
+        names += ("owner", "find_head") if isinstance(module, StoredWeights) else ()
         names += GRAPH_STATE if isinstance(module, TracedModule) else ()
         for name in names:
             state.pop(name, None)

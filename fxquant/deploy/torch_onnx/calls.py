@@ -15,7 +15,14 @@ from fxquant.custom_quantizer.backends import Backend
 from fxquant.custom_quantizer.call_sites import Sites
 from fxquant.custom_quantizer.preparation import backends_in
 from fxquant.deploy.export.flat_model import require_quantizing
-from fxquant.deploy.markers import Marker, activation_marker, marker_name, operand_markers, require_calibrated_weight
+from fxquant.deploy.markers import (
+    Marker,
+    activation_marker,
+    marker_name,
+    operand_markers,
+    require_calibrated_weight,
+    stored_table,
+)
 from fxquant.deploy.torch_onnx.barriers import Barriers
 from fxquant.deploy.torch_onnx.real_values import RealValues, has_fake_tensors
 from fxquant.deploy.torch_onnx.spelling import Spelling
@@ -24,11 +31,13 @@ from fxquant.errors import ExportError
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.nn import QuantizedLayer
 from fxquant.nn.batch_norm import is_fixed
+from fxquant.nn.embedding import QuantizedEmbedding
 from fxquant.nn.interception import intercept
 from fxquant.nn.parts import standalone
 from fxquant.nn.ranges import quantizers
 from fxquant.nn.weights import Operands, QuantizedWeights
 from fxquant.utils.exporters import handling_export
+from fxquant.utils.trees import map_tensors
 
 
 def exported_call[Result](module: nn.Module, call: Callable[[], Result]) -> Result:
@@ -41,8 +50,10 @@ def exported_call[Result](module: nn.Module, call: Callable[[], Result]) -> Resu
         backend = next(iter(backends_in(model).values()), None)
         if backend is None:  # Nothing in this part is quantized.
             return call()
-        writer = _Writer(backend)
-        handlers = intercept(model, activation=writer.activation, operands=writer.operands, range_only=_unobserved)
+        writer = _Writer(model, backend)
+        handlers = intercept(
+            model, activation=writer.activation, operands=writer.operands, range_only=_unobserved, lookup=writer.lookup
+        )
         with _final(model), handlers, writer.values, writer.barriers, SafeSpellings():
             return call()
 
@@ -75,7 +86,8 @@ def _unobserved(name: str, observer: nn.Module, own: Callable[..., object], x: o
 class _Writer:
     """The handlers that stand in for the quantizers."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, model: nn.Module, backend: Backend) -> None:
+        self.model = model
         self.backend, self.values, self.barriers = backend, RealValues(), Barriers(backend.rounds_float_layers)
         self._spellings: dict[tuple[str, int], Spelling] = {}
 
@@ -112,6 +124,13 @@ class _Writer:
         weight, bias = (None if each is None else each.apply(None, self.barriers) for each in found)
         assert weight is not None
         return Operands(weight, bias)
+
+    def lookup(
+        self, name: str, table: QuantizedEmbedding, own: Callable[..., Tensor], ids: Tensor, gather: object
+    ) -> Tensor:
+        _require_float32(name, table.weight)
+        stored = self.values.apart([self.model], lambda: stored_table(name, table))  # Its head may be anywhere.
+        return self.values.apart([], torch.inference_mode(False)(map_tensors), Tensor.clone, stored).values(ids)
 
     def _spell(self, marker: Marker, rank: int, device: torch.device) -> Spelling:
         return Spelling(marker, self.backend, rank, device)

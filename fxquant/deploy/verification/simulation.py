@@ -88,6 +88,7 @@ class Simulator:
 
     def __init__(self, model: nn.Module, call: ExampleCall) -> None:
         self._flat, self.unquantized = Flat(export_copy(model), call), Flat(unquantized_copy(model), call)
+        self.model = self._flat.model
         scales = (each.smoothing_scale for each in quantizers(self._flat.model).values())
         self.smoothing_scales = [scale.reshape(-1) for scale in scales if scale is not None]
 

@@ -8,6 +8,7 @@ from fxquant.deploy.markers import MarkedModel
 from fxquant.deploy.passes.barriers import OptimizerBarrierPass
 from fxquant.deploy.passes.fake_quantize import FakeQuantizePass
 from fxquant.deploy.passes.integer_products import IntegerProductsPass
+from fxquant.deploy.passes.lookups import LookupPass
 from fxquant.deploy.passes.qdq import QdqPass
 from fxquant.deploy.writers.job import Job, register_writer
 from fxquant.runtime.onnx_files import save_model
@@ -25,6 +26,7 @@ def qdq_graph(marked: MarkedModel, backend: Backend) -> ir.Model:
     if backend.unsigned_codes:
         UnsignedCodesPass()(model)
     RemoveUnusedNodesPass()(model)
+    LookupPass(marked.markers)(model)
     return model
 
 
@@ -36,4 +38,5 @@ def write_qlinear(job: Job) -> None:
 
 @register_writer("openvino")
 def write_openvino(job: Job) -> None:
-    save_model(FakeQuantizePass(job.marked.markers)(job.marked.model.clone()).model, job.path("_deploy_model.onnx"))
+    model = FakeQuantizePass(job.marked.markers)(job.marked.model.clone()).model
+    save_model(LookupPass(job.marked.markers)(model).model, job.path("_deploy_model.onnx"))

@@ -21,6 +21,7 @@ from fxquant.graph.tracing.tracer import SoundTracer
 from fxquant.graph.untraced.mixins import PythonForward
 from fxquant.graph.user_code import is_user_file, reachable_code
 from fxquant.kinds import Kind
+from fxquant.nn.stored import StoredWeights
 from fxquant.utils.modules import has_hooks, plain_attributes, user_class
 
 KeepPython = Callable[[nn.Module, str], str | None]  # Given a module and its path, returns a reason not to trace it.
@@ -139,6 +140,8 @@ class Explorer:
 def _known_obstacle(module: nn.Module) -> str | None:
     if "forward" in vars(module):
         return "its forward was replaced on the instance"
+    if isinstance(module, StoredWeights):
+        return "its own code reads weights that are stored as integers"
     if defined_by_torch(module) and not isinstance(module, CONTAINERS):
         return "it is one of torch's composite modules"
     return None

@@ -96,7 +96,7 @@ def _invoke_method(module: nn.Module, method: str, function: Function, /, *args:
     constants = functools.partial(_constants_of, module, str(sites.path))
     if (first := next(module.parameters(), None)) is not None:
         add_constants_if_unknown(first, constants)  # FSDP has only now gathered the parameters of this block.
-    return invoke(sites, method, constants, functools.partial(function, *args, **kwargs))
+    return invoke(module, sites, method, constants, functools.partial(function, *args, **kwargs))
 
 
 def _constants_of(root: nn.Module, root_path: str) -> Iterator[tuple[Tensor, Source]]:
@@ -115,6 +115,14 @@ def is_added_layer(module: nn.Module) -> bool:
         return False
     op = module_op(module)
     return op is None or op.kind in LAYERS
+
+
+class OwnRounding(nn.Module):
+    """Mixed into a quantized embedding or recurrent layer, whose inner products are none of the calling code's."""
+
+    def forward(self, *args: object, **kwargs: object) -> object:
+        with paused():
+            return super().forward(*args, **kwargs)
 
 
 class FloatLayer(nn.Module):

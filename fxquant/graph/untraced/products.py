@@ -25,6 +25,7 @@ from fxquant.graph.ops import CASTS, ITEM_ASSIGNMENTS, function_op
 from fxquant.graph.untraced.places import DEPTH, Caller, Place, digest, function_digest, step_of
 from fxquant.graph.user_code import GRAPH_CODE, is_user_file
 from fxquant.kinds import PRODUCTS, Kind
+from fxquant.nn.stored import StoredWeights
 from fxquant.utils.lowering import expect_hidden_writes
 
 _UNTRACKED = (vars(torch._C.TensorBase)["data"].__get__, Tensor.numpy)
@@ -55,6 +56,7 @@ class Invocation:
     # For each Sites, what the calls of this pass have been matched with. They are checked together when the pass ends.
     claims: dict[Any, Any] = field(default_factory=dict)
     outer: Place = ()  # When a checkpoint is recomputed, the steps that led to it.
+    stored: StoredWeights | None = None  # The method's module, if that is a quantized embedding or recurrent layer.
 
 
 @dataclass(frozen=True)
@@ -135,6 +137,8 @@ class _ProductMode(TorchFunctionMode):
                 _thread.mode = self
         if func in _UNTRACKED:
             expect_hidden_writes()
+        if (stored := self.invocation.stored) is not None and stored.takes(func, args):
+            return stored.call(func, *args, **kwargs)
         op = function_op(func, args, kwargs)
         if op is not None and op.kind in PRODUCTS:
             if self.inner_calls is not None:
@@ -193,12 +197,15 @@ def _run_in_mode(
         _thread.mode = None
 
 
-def invoke(sites: object, method: str, constants: Callable[[], Constants], call: Callable[[], object]) -> object:
+def invoke(
+    module: object, sites: object, method: str, constants: Callable[[], Constants], call: Callable[[], object]
+) -> object:
     """Run a method of the module that ``sites`` serves, and check the matches of its calls if it ends a pass."""
     outer = _thread.mode and _thread.mode.invocation
     if outer and outer.sites is sites and method != "forward":  # A helper is part of the method that calls it.
         return call()
     invocation = Invocation(sites, method, method == "forward" or bool(outer and outer.in_forward))
+    invocation.stored = module if isinstance(module, StoredWeights) else None
     if outer and method != "forward":
         invocation.caller = outer
     if outer and outer.in_forward == invocation.in_forward:
