@@ -1,8 +1,8 @@
 """Saves a prepared model as one safetensors file: its state dict, and metadata by which to prepare it again.
 
-The file's metadata holds, under "fxquant", JSON with these keys (format 2):
+The file's metadata holds, under "fxquant", JSON with these keys (format 3):
 
-    format      2
+    format      3
     backend     the backend's name
     config      prepare_custom_config_dict, with classes and functions by name
     defaults    the backend's weight and activation settings, so that later changes to them alter nothing
@@ -15,11 +15,12 @@ The file's metadata holds, under "fxquant", JSON with these keys (format 2):
     roles       for each activation quantizer, the layers beside it, by which it is found under another name
     attributes  the plain attributes that the forwards read (``api/saved_attributes.py``)
     unhooked    the traced modules that had no hooks when the quantizers were placed
+    packed      how tensors are stored that the file does not hold as they are (``api/packed_tensors.py``)
 
 Under "fxquant_sha256" stands the checksum of that text and of all tensors (``utils/checksums.py``).
 
-Format 1 has no checksum and no key after "aliases", and other names for folded BNs and for the quantizers of
-untraced code. Those are converted as the state dict is loaded (``custom_quantizer/migration/``).
+Format 2 has no "packed". Format 1 has no checksum and no key after "aliases", and other names for folded BNs and for
+the quantizers of untraced code. Those are converted as the state dict is loaded (``custom_quantizer/migration/``).
 """
 
 import dataclasses
@@ -36,13 +37,15 @@ import safetensors.torch
 import torch
 from torch import Tensor, fx, nn
 
+from fxquant.api.packed_tensors import unpacked
+from fxquant.api.packing import pack
 from fxquant.api.saved_attributes import attributes_of, first_few, warn_of_differences
 from fxquant.config import QuantizerSettings
 from fxquant.custom_quantizer.backends import get_backend
 from fxquant.custom_quantizer.migration.format1 import restore_norm_modes, trace_as_saved
 from fxquant.custom_quantizer.migration.narrow_convs import quantize_as_saved
 from fxquant.custom_quantizer.migration.renamed_quantizers import Role, follow_roles, roles_of
-from fxquant.custom_quantizer.preparation import added_layers, preparation_of
+from fxquant.custom_quantizer.preparation import Preparation, added_layers, preparation_of
 from fxquant.errors import CheckpointError, ConfigError
 from fxquant.graph.sync.install import live_regions
 from fxquant.prepare_by_platform import prepare_for_checkpoint, working_copy
@@ -51,23 +54,23 @@ from fxquant.utils.checksums import checksum
 from fxquant.utils.files import staged
 from fxquant.utils.modules import copy_model, join, unwrap
 
-FORMAT = 2
+FORMAT = 3
 _KEY, _CHECKSUM = "fxquant", "fxquant_sha256"
 _SAME_MODEL = "Pass the same architecture. If its source or its library has changed since, go back, or calibrate anew."
 
 
-def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
+def save(
+    model: nn.Module, path: str | os.PathLike[str], *, packed: bool = False, example_inputs: object = None
+) -> None:
     """Write the weights, ranges and config of a prepared model. A failure leaves an earlier file as it was.
+
+    With ``packed``, the file has the codes of each rounded weight in place of its float values. That needs
+    ``example_inputs``, one batch, whose run shows which weights the model reads in no other way.
 
     With FSDP every rank must call it, since the parameters are gathered.
     """
-    metadata, path = metadata_of(model), Path(path)
-    tensors, metadata["aliases"] = _distinct_tensors(unwrap(model))
-    try:
-        text = json.dumps(metadata)
-    except TypeError as error:
-        raise CheckpointError(f"The config cannot be saved: {error}. Use plain values in it.") from error
-    header = {_KEY: text, _CHECKSUM: checksum(tensors.items(), text)}
+    metadata, model, path = metadata_of(model), unwrap(model), Path(path)
+    tensors, header = contents(model, metadata, model.state_dict(keep_vars=True), packed, example_inputs)
     with staged(path.parent) as folder:
         (file := folder / path.name).touch()
         mode = file.stat().st_mode  # safetensors would make it unreadable for everyone else.
@@ -80,9 +83,28 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         file.chmod(mode)
 
 
-def metadata_of(model: nn.Module) -> dict[str, object]:
-    """Return all metadata but the aliases."""
-    preparation, model = preparation_of(model), unwrap(model)
+def contents(
+    model: nn.Module, metadata: Mapping[str, object], state: Mapping[str, object], packed: bool, example: object
+) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Return the tensors and the header of a checkpoint with the ``state`` of ``model``."""
+    if packed != (example is not None):
+        raise ConfigError("packed=True and example_inputs= go together: one batch shows how the weights are read.")
+    tensors, aliases = _distinct_tensors(state)
+    layout = {"aliases": aliases, "packed": pack(model, tensors, aliases, example) if packed else {}}
+    try:
+        text = json.dumps({**metadata, **layout})
+    except TypeError as error:
+        raise CheckpointError(f"The config cannot be saved: {error}. Use plain values in it.") from error
+    return tensors, {_KEY: text, _CHECKSUM: checksum(tensors.items(), text)}
+
+
+def metadata_of(model: nn.Module) -> dict[str, Any]:
+    """Return all metadata but for how the tensors are stored."""
+    return metadata_with(unwrap(model), preparation_of(model)) | {"added": _added_modules(unwrap(model))}
+
+
+def metadata_with(model: nn.Module, preparation: Preparation) -> dict[str, Any]:
+    """Return the metadata that a part of a prepared model has too."""
     backend = preparation.rules.backend
     return {
         "format": FORMAT,
@@ -93,29 +115,34 @@ def metadata_of(model: nn.Module) -> dict[str, object]:
         "code": preparation.custom_code,
         "training": [name for name, module in model.named_modules() if module.training],
         "accuracy": preparation.accuracy and dict(preparation.accuracy),
-        "added": _added_modules(model),
         "roles": roles_of(model),
         "attributes": attributes_of(model),
         "unhooked": _unhooked_modules(model),
     }
 
 
-def _distinct_tensors(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Return a copy of the state dict on the CPU, and apart from it the further names of tied tensors."""
+def _distinct_tensors(state: Mapping[str, object]) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Return a copy of a state dict on the CPU, and apart from it the further names of tied tensors."""
     tensors: dict[str, Tensor] = {}
     aliases: dict[str, str] = {}
-    first_names: dict[int, str] = {}
-    for name, value in model.state_dict(keep_vars=True).items():
+    first_names: dict[object, str] = {}
+    for name, value in state.items():
         if not isinstance(value, Tensor):
             raise CheckpointError(
                 f"The state {name!r} is not a tensor. Save this model's state_dict() with torch.save."
             )
-        if first_names.setdefault(id(value), name) != name:
-            aliases[name] = first_names[id(value)]
+        if (first := first_names.setdefault(_identity(value), name)) != name:
+            aliases[name] = first
         else:
             whole = value.full_tensor() if hasattr(value, "full_tensor") else value
             tensors[name] = whole.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
     return tensors, aliases
+
+
+def _identity(x: Tensor) -> object:
+    """Return what is equal for tied tensors, also once a state dict has detached them."""
+    is_plain = type(x) in (Tensor, nn.Parameter) and x.layout is torch.strided and x.numel() and not x.is_meta
+    return (x.device, x.data_ptr(), x.dtype, x.shape, x.stride()) if is_plain else id(x)
 
 
 def _added_modules(model: nn.Module) -> list[str]:
@@ -144,7 +171,9 @@ def load(
 
     No code is read from the file: pass ``extra_passes`` and ``custom_tracer`` again if they were used.
     """
-    metadata, state = _read(Path(path))
+    metadata, state = read(Path(path))
+    if "backend" not in metadata:
+        raise CheckpointError(f"'{path}' is of a model that was not prepared as a whole. Open it with from_pretrained.")
     given = {"extra_passes": extra_passes, "custom_tracer": custom_tracer}
     if missing := [name for name in metadata["code"] if not given[name]]:
         raise CheckpointError(f"'{path}' was prepared with {' and '.join(missing)}. Pass the same to load.")
@@ -219,14 +248,16 @@ def _load_state(model: nn.Module, state: dict[str, Tensor]) -> list[str]:
     return missing + [f"the model lacks {name}" for name in outcome.unexpected_keys]
 
 
-def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Return the checkpoint metadata and the state dict in a file, or raise if it is damaged."""
-    if not path.is_file():
-        raise CheckpointError(f"There is no file '{path}'.")
+def read(*shards: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Return the checkpoint metadata and the state dict in a file or its shards, or raise if one is damaged."""
+    state: dict[str, Tensor] = {}
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            header = file.metadata() or {}
-            state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+        for path in shards:
+            if not path.is_file():
+                raise CheckpointError(f"There is no file '{path}'.")
+            with safetensors.safe_open(path, "pt") as file:
+                header = file.metadata() or {}
+                state |= {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
         metadata = json.loads(header.get(_KEY, "null"))
     except (safetensors.SafetensorError, json.JSONDecodeError) as error:
         raise CheckpointError(
@@ -238,8 +269,9 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     check_format(number, f"'{path}'")
     has_checksum = number != 1 or _CHECKSUM in header
     if has_checksum and header.get(_CHECKSUM) != checksum(state.items(), header.get(_KEY, "")):
-        raise CheckpointError(f"'{path}' is damaged or has been edited: its checksum does not match. Copy it again.")
-    return metadata, state | {alias: state[name] for alias, name in metadata["aliases"].items()}
+        what = f"'{path}' or another shard" if shards[1:] else f"'{path}'"
+        raise CheckpointError(f"{what} is damaged or has been edited: its checksum does not match. Copy it again.")
+    return metadata, unpacked(state, metadata.get("packed", {}), metadata["aliases"])
 
 
 def check_format(number: object, source: str) -> None:
