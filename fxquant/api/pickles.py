@@ -29,6 +29,7 @@ from fxquant.fake_quantize import FakeQuantize
 from fxquant.graph.sync.install import live_regions
 from fxquant.observer import Observer
 from fxquant.observer.base import KeepsPrecision
+from fxquant.utils.hugging_face import unmarked
 from fxquant.utils.logger import logger
 from fxquant.utils.modules import CALL_HOOKS, copy_model, has_hooks, join, plain_attributes, unwrap, user_class
 from fxquant.utils.random_state import random_state_kept
@@ -44,7 +45,7 @@ class _NotRestorable(Exception):
 def to_float(model: nn.Module) -> nn.Module:
     """Return a copy of a prepared model that has its present weights, and nothing of fxquant's."""
     preparation_of(model)
-    return make_float(copy_model(unwrap(model)))
+    return unmarked(make_float(copy_model(unwrap(model))))
 
 
 def unpickle_model(float_model: nn.Module, metadata: str, state: Mapping[str, Tensor], *classes: type) -> nn.Module:

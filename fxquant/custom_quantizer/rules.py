@@ -102,6 +102,11 @@ class Rules:
     def __deepcopy__(self, memo: object) -> "Rules":
         return self  # It never changes.
 
+    @property
+    def paths(self) -> Collection[str]:
+        """The names of the float model's modules."""
+        return self._types.keys()
+
     def listed(self, key: str) -> list[str]:
         """Return the names under one key of ``extra_quantizer_dict``."""
         return names if isinstance(names := self.config.quantizer.get(key), list) else []

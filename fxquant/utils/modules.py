@@ -14,6 +14,7 @@ from torch.nn.utils import parametrize
 
 from fxquant.utils.closures import rebound
 from fxquant.utils.exporters import call_exported, is_newly_exported
+from fxquant.utils.hugging_face import connect_saving
 from fxquant.utils.own_fusion import fusion_overrides
 
 CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -190,6 +191,7 @@ def _change_class(module: nn.Module, change: Callable[[type], type]) -> None:
 @functools.cache
 def _extended_class(mixin: Any, base: Any, methods: tuple[str, ...]) -> type:
     original, extensions = getattr(base, "float_class", base), (*getattr(base, "_extensions", ()), (mixin, methods))
+    connect_saving(original)
 
     # Libraries inspect the name of a class and at the signature of its forward.
     @functools.wraps(base.forward)

@@ -167,6 +167,13 @@ def _site_name(site: Site, names: Mapping[str, str]) -> str:
     return site.key._replace(weight=weight and join(names.get(owner, owner), weight)).name(site.number)
 
 
+def config_of_part(rules: Rules, part: str) -> Config:
+    """Return the config that selects in the module at the path ``part``, prepared by itself, what ``rules`` do."""
+    inside = {path: path.removeprefix(part).removeprefix(".") for path in rules.paths if is_under(path, part)}
+    names = {path: inside.get(path, join(_GONE, path)) for path in rules.paths}
+    return _renamed_config(rules, names, part, {*inside.values()})
+
+
 def _renamed_config(rules: Rules, names: Mapping[str, str], inner: str, present: set[str]) -> Config:
     """Return the config that selects in the unloaded network, once at the path ``inner``, what ``rules`` did."""
 
@@ -175,7 +182,7 @@ def _renamed_config(rules: Rules, names: Mapping[str, str], inner: str, present:
         if is_under(inner, path):
             return ""
         name = path.removeprefix(f"{inner}.") if names[path].startswith(_GONE) else names[path]
-        return name if name in present else None
+        return name if name in present and is_under(path, inner) else None
 
     def renamed(selector: str) -> list[str]:
         selected = [path for path in names if rules.selects(selector, path)]

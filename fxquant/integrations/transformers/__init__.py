@@ -1,4 +1,5 @@
-"""Hugging Face's transformers: quantized models that `save_pretrained` writes and `from_pretrained` opens."""
+"""Hugging Face's transformers: quantized models through `save_pretrained`, `from_pretrained`, Trainer and PEFT, and
+`export_for_generation`. Preparing one of its models imports this package too."""
 
 import importlib.util
 
@@ -6,3 +7,15 @@ from fxquant.errors import ConfigError
 
 if importlib.util.find_spec("transformers") is None:
     raise ConfigError("transformers is not installed. Install it with: pip install 'fxquant[transformers]'")
+
+from fxquant.integrations.transformers.adapters import wrap_peft_save_pretrained
+from fxquant.integrations.transformers.decoder_inputs import with_decoder_inputs
+from fxquant.integrations.transformers.generation import GenerationResult, export_for_generation
+from fxquant.integrations.transformers.saving import wrap_save_pretrained
+from fxquant.integrations.transformers.trainer import wrap_create_optimizer
+
+__all__ = ["GenerationResult", "export_for_generation", "with_decoder_inputs"]
+
+wrap_save_pretrained()
+wrap_peft_save_pretrained()
+wrap_create_optimizer()

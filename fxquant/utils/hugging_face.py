@@ -1,0 +1,24 @@
+"""What preparing needs to know of Hugging Face's libraries, without importing them."""
+
+import importlib
+
+from torch import nn
+
+METHOD = "fxquant"  # The "quant_method" in the config of a quantized model.
+LOADED = "_fxquant_is_pretrained"  # The attribute of a model whose ``name_or_path`` gives it back quantized.
+
+
+def connect_saving(cls: type) -> None:
+    """Have ``save_pretrained`` keep quantizers, if ``cls`` is of Hugging Face. That code is loaded by name."""
+    if any(each.__module__.startswith(("transformers.", "peft.")) for each in cls.__mro__):
+        importlib.import_module("fxquant.integrations.transformers")
+
+
+def unmarked[M: nn.Module](model: M) -> M:
+    """Return a float model, after taking out of it and its configs whatever says that it is quantized."""
+    for module in model.modules():
+        vars(module).pop(LOADED, None)
+        config = getattr(vars(module).get("config"), "__dict__", {})
+        if isinstance(mark := config.get("quantization_config"), dict) and mark.get("quant_method") == METHOD:
+            del config["quantization_config"]
+    return model

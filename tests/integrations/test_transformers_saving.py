@@ -1,0 +1,88 @@
+"""save_pretrained and from_pretrained."""
+
+import pytest
+import torch
+import transformers
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
+
+import fxquant
+from fxquant.errors import CheckpointError, ConfigError
+from tests.helpers import snr
+from tests.integrations.hugging_face import bert, llama, output, quantized, text
+
+LAYERS = {"*.query": {"exclude": True}, "bert.pooler": {"w_qscheme": {"bit": 7}}, "classifier": {"exclude": True}}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    torch.manual_seed(0)
+    model, folder = quantized(bert(), {"layers": LAYERS}), tmp_path_factory.mktemp("saved")
+    model.save_pretrained(folder)
+    return model, folder
+
+
+def test_every_bit_comes_back(saved):
+    model, folder = saved
+    loaded, report = AutoModelForSequenceClassification.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()) and not any(each.training for each in loaded.modules())
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert torch.equal(output(loaded), output(model)) and str(fxquant.get_plan(loaded)) == str(fxquant.get_plan(model))
+    assert torch.equal(output(fxquant.load(bert(), folder / "model.safetensors")), output(model))
+
+
+@pytest.mark.parametrize(("dtype", "packed"), [(torch.bfloat16, False), (torch.float32, True)])
+def test_a_tied_decoder_in_shards_replaces_an_earlier_save(dtype, packed, tmp_path):
+    model = llama(attn_implementation="eager").to(dtype)
+    model.save_pretrained(tmp_path)
+    model = quantized(model)
+    model.save_pretrained(tmp_path, max_shard_size="20KB", packed=packed)
+    assert len(list(tmp_path.glob("model-*"))) > 1 and not (tmp_path / "model.safetensors").exists()
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert loaded.lm_head.weight is loaded.model.embed_tokens.weight and loaded.lm_head.weight.requires_grad
+    assert torch.equal(output(loaded), output(model))
+    assert torch.equal(output(AutoModel.from_pretrained(tmp_path)), output(model.model))
+    other = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float64)
+    assert other.lm_head.weight.dtype == torch.float64 and snr(output(model), output(other)) > 15
+
+
+def test_other_classes_get_the_quantized_base(saved, tmp_path, caplog):
+    model, folder = saved
+    assert torch.equal(output(AutoModel.from_pretrained(folder)), output(model.bert))
+    tagger = transformers.AutoModelForTokenClassification.from_pretrained(folder)  # Its base has no pooler.
+    assert torch.equal(output(tagger.bert), output(model.bert)) and "in float: classifier" in caplog.text
+    tagger.save_pretrained(tmp_path)
+    assert torch.equal(output(type(tagger).from_pretrained(tmp_path)), output(tagger))
+    wider = AutoModelForSequenceClassification.from_pretrained(tmp_path, num_labels=5, ignore_mismatched_sizes=True)
+    assert torch.equal(output(wider.bert), output(model.bert)) and output(wider).shape == (3, 5)
+
+
+def test_a_part_is_saved_by_itself(saved, tmp_path):
+    saved[0].bert.save_pretrained(tmp_path)
+    loaded = AutoModel.from_pretrained(tmp_path)
+    assert torch.equal(loaded(**text()).pooler_output, saved[0].bert(**text()).pooler_output)
+
+
+def test_a_float_copy_is_saved_in_float(saved, tmp_path):
+    model = fxquant.to_float(AutoModelForSequenceClassification.from_pretrained(saved[1]))
+    assert not hasattr(model.config, "quantization_config")
+    with pytest.raises(ConfigError, match="for a quantized model"):
+        model.save_pretrained(tmp_path, packed=True)
+    model.save_pretrained(tmp_path)
+    assert "fxquant" not in (tmp_path / "config.json").read_text()
+    assert torch.equal(output(type(model).from_pretrained(tmp_path)), output(model))
+
+
+def test_a_damaged_file_is_refused(saved, tmp_path):
+    saved[0].save_pretrained(tmp_path)
+    data = (file := tmp_path / "model.safetensors").read_bytes()
+    file.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+    with pytest.raises(CheckpointError, match="checksum"):
+        AutoModel.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("cls", [AutoModel, transformers.BertForSequenceClassification])
+def test_without_the_import_the_error_names_it(cls, saved, monkeypatch):
+    monkeypatch.delitem(AUTO_QUANTIZATION_CONFIG_MAPPING, "fxquant")  # A new process would take 10 seconds.
+    with pytest.raises(ValueError, match=r"Run `import fxquant\.integrations\.transformers`"):
+        cls.from_pretrained(saved[1])
