@@ -167,6 +167,7 @@ class Grid:
     ties_up: bool = False
     tensor_scale: Tensor | None = None
     dynamic: QuantizeScheme | None = None
+    length: int = 0  # Of a weight along ``axis``, where its last block may be short.
 
     @property
     def format(self) -> NumberFormat:
@@ -192,9 +193,9 @@ class Grid:
         if not (scheme.per_token or scheme.block_size):
             return Grid(*scheme.fit(x.min().reshape(1), x.max().reshape(1)), self.quant_min, self.quant_max)
         size = scheme.block_size or x.shape[-1]
-        blocks = x.unflatten(-1, (-1, size))
+        blocks = split_blocks(x, size)
         scale, zero_point = scheme.fit(blocks.amin(-1), blocks.amax(-1))
-        return Grid(scale, zero_point, self.quant_min, self.quant_max, x.dim() - 1, block_size=size)
+        return Grid(scale, zero_point, self.quant_min, self.quant_max, x.dim() - 1, block_size=size, length=x.shape[-1])
 
     def trained_by(self, learned: Tensor | None, gradient_scale: float) -> "Grid":
         """Return the same grid, whose scale passes its gradient, times ``gradient_scale``, to ``learned.abs()``."""
@@ -209,15 +210,22 @@ class Grid:
         return self._spread(self.scale, rank), self.quant_min - zero_point, self.quant_max - zero_point
 
     def _spread(self, values: Tensor, rank: int) -> Tensor:
-        return (
-            values.repeat_interleave(self.block_size, self.axis) if self.block_size else along(values, self.axis, rank)
-        )
+        if not self.block_size:
+            return along(values, self.axis, rank)
+        spread = values.repeat_interleave(self.block_size, self.axis)
+        return spread.narrow(self.axis or 0, 0, self.length) if self.length else spread
 
     def codes(self, x: Tensor) -> Tensor:
         """Return the code of each element of ``x``: int32, or float for the formats that are not integers."""
         scale, low, high = self.broadcast(x.dim())
         codes = self.format.nearest((x / scale).clamp(low, high), self) + self._spread(self.zero_point, x.dim())
         return codes.to(torch.int32) if self.format.is_integer else codes
+
+
+def split_blocks(x: Tensor, size: int) -> Tensor:
+    """Return ``x`` with its last axis cut into [blocks, size]. Zeros, which widen no range, fill a short last block."""
+    missing = -x.shape[-1] % size
+    return (torch.nn.functional.pad(x, (0, missing)) if missing else x).unflatten(-1, (-1, size))
 
 
 def along(values: Tensor, axis: int | None, rank: int) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fxquant.config import STORED_KEYS, Config, QConfig, QuantizerSettings, type_selector
 from fxquant.custom_quantizer.backends import Backend
-from fxquant.custom_quantizer.backends.base import WEIGHT, Limits
+from fxquant.custom_quantizer.backends.base import BLOCK_LIMITS, WEIGHT, Limits
 from fxquant.custom_quantizer.factory import FakeQuantizeDict, ObserverDict, check_settings
 from fxquant.errors import ConfigError, suggest
 from fxquant.fake_quantize import FakeQuantize, TrackingFakeQuantize
@@ -229,6 +229,8 @@ class Rules:
         backend = self.backend
         default = backend.weight if role == "w" else backend.activation
         limits = backend.weight_limits if role == "w" else backend.activation_limits
+        if role == "w" and backend.block_weight and _asks_for_blocks([self.config.qconfig, *overrides]):
+            default, limits = backend.block_weight, BLOCK_LIMITS
         settings = default.updated(self.config.qconfig, role)
         if edge and settings.scheme.bit < (bit := backend.edge_bit or 0):
             # A format of one width gives way to the backend's own.
@@ -261,6 +263,12 @@ def _check_dynamic_blocks(activation: QuantizeScheme, weight: QuantizeScheme, se
             f"{activation} activations need weights in the same blocks, not {weight}. "
             f"Set one 'block_size' in both w_qscheme and a_qscheme{where}, or use 'per_token'."
         )
+
+
+def _asks_for_blocks(qconfigs: list[QConfig]) -> bool:
+    """Return whether the last of ``qconfigs`` that gives weights a block size gives one other than 0."""
+    schemes = (each.get("w_qscheme") for each in reversed(qconfigs))
+    return bool(next((x["block_size"] for x in schemes if isinstance(x, dict) and "block_size" in x), 0))
 
 
 def _reconcile_classes(settings: QuantizerSettings, role: str, chosen: set[str]) -> QuantizerSettings:

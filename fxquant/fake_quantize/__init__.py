@@ -2,6 +2,7 @@
 
 from fxquant.fake_quantize.adaround import AdaRoundFakeQuantize
 from fxquant.fake_quantize.base import FakeQuantize
+from fxquant.fake_quantize.blocks import BlockFakeQuantize
 from fxquant.fake_quantize.dorefa import DoReFaFakeQuantize
 from fxquant.fake_quantize.dsq import DSQFakeQuantize
 from fxquant.fake_quantize.fixed import FixedFakeQuantize
@@ -16,6 +17,7 @@ from fxquant.fake_quantize.tracking import TrackingFakeQuantize
 
 __all__ = [
     "AdaRoundFakeQuantize",
+    "BlockFakeQuantize",
     "DSQFakeQuantize",
     "DoReFaFakeQuantize",
     "FakeQuantize",

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fxquant.errors import ConfigError
 from fxquant.formats import BlockScaled
-from fxquant.scheme import Grid, QuantizeScheme, along
+from fxquant.scheme import Grid, QuantizeScheme, along, split_blocks
 from fxquant.utils.lowering import lowerable
 
 _Settings = tuple[Grid, float, bool]
@@ -140,8 +140,9 @@ def _round_in_own_range(x: Tensor, grid: Grid) -> Tensor:
     """Round to dynamic integers. Nothing is clipped, so the gradient is the identity."""
     own, values = grid.in_blocks(x), x.detach()
     if own.block_size:
-        blocks = values.unflatten(-1, (-1, own.block_size))
-        y = rounded(blocks, own.scale[..., None], own.zero_point[..., None], own.quant_min, own.quant_max).flatten(-2)
+        blocks = split_blocks(values, own.block_size)
+        y = rounded(blocks, own.scale[..., None], own.zero_point[..., None], own.quant_min, own.quant_max)
+        y = y.flatten(-2)[..., : own.length].contiguous()
     else:
         y = round_values(values, own)
     return _StraightThrough.apply(x, y) if x.requires_grad else y

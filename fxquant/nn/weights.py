@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.fake_quantize.rounding import fake_quantize
-from fxquant.scheme import Grid, QuantizeScheme, along, usable_scale
+from fxquant.scheme import Grid, QuantizeScheme, along, split_blocks, usable_scale
 from fxquant.utils.lowering import lowerable
 
 BIAS_LIMIT = 1 << 30  # Half of int32's range; the other half is left for the sum of products.
@@ -101,17 +101,17 @@ class QuantizedWeights(nn.Module):
     def _in_blocks(self, weight: Tensor, bias: Tensor | None) -> Operands:
         """Quantize a matrix in blocks. To the quantizer each block is a channel, unless its format has its own."""
         quantizer, rows = self.weight_fake_quant, weight.movedim(self.output_axis, 0)
-        blocks = rows.reshape(-1, size := quantizer.scheme.block_size)
-        rounded = quantizer(blocks).reshape(rows.shape).movedim(0, self.output_axis)
+        size, length = quantizer.scheme.block_size, rows.shape[1]
+        blocks = split_blocks(rows, size).reshape(-1, size)
+        rounded = quantizer(blocks).reshape(len(rows), -1)[:, :length].movedim(0, self.output_axis)
         if not quantizer.quantizing:
             return Operands(rounded, bias)
         grid = quantizer.grid().in_blocks(blocks)
         scale, zero_point = (
             each.reshape(len(rows), -1).movedim(0, self.output_axis) for each in (grid.scale, grid.zero_point)
         )
-        return Operands(
-            rounded, bias, replace(grid, scale=scale, zero_point=zero_point, axis=1 - self.output_axis, block_size=size)
-        )
+        grid = replace(grid, scale=scale, zero_point=zero_point, axis=1 - self.output_axis)
+        return Operands(rounded, bias, replace(grid, block_size=size, length=length))
 
     def has_int32_bias(self, source: FakeQuantize) -> bool:
         """Return whether the bias must fit an int32 accumulator. A float bias has to only in eval mode."""

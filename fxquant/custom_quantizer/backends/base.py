@@ -20,6 +20,7 @@ class Limits:
     numbers: tuple[str, ...] = ("int",)  # The number formats, by their keys in FORMATS.
     blocks: bool = False
     dynamic: bool = False
+    block_sizes: tuple[int, ...] = ()  # If it has kernels only for some.
     fixed: tuple[str, ...] = ()  # The keys of the scheme that must stay as the backend has them.
 
     def violation(self, scheme: QuantizeScheme, default: QuantizeScheme) -> str | None:
@@ -33,6 +34,8 @@ class Limits:
             "'block_size' to 0": scheme.block_size and not (self.blocks or scheme.dynamic),
             "'dynamic' to False": scheme.dynamic and not self.dynamic,
         }
+        if self.block_sizes and scheme.block_size not in self.block_sizes:
+            faults[f"'block_size' to one of {self.block_sizes}"] = True
         for key in self.fixed:
             faults[f"{key!r} to {getattr(default, key)!r}"] = getattr(scheme, key) != getattr(default, key)
         return " and ".join(remedy for remedy, broken in faults.items() if broken) or None
@@ -73,17 +76,21 @@ class Backend:
     unsigned_codes: bool = False  # The Q/DQ graph writes the int8 codes of activations as uint8.
     integer_products: bool = False  # MatMulInteger is written where the runtime would not fuse the Q/DQ form.
     dense_convs_only: tuple[str, ...] = ()  # The number formats that are slower than FP16 in narrow convolutions.
+    # The defaults of weights in blocks, if the runtime has MatMulNBits. It takes them at any width, in BLOCK_LIMITS.
+    block_weight: QuantizerSettings | None = None
 
 
 WEIGHT = QuantizerSettings(
     QuantizeScheme(per_channel=True, symmetric_range=True), "MinMaxObserver", "TrackingFakeQuantize"
 )
+BLOCK_WEIGHT = QuantizerSettings(QuantizeScheme(per_channel=True), "MinMaxObserver", "BlockFakeQuantize")
 ACTIVATION = QuantizerSettings(QuantizeScheme(), "HistogramMSEObserver", "LearnableFakeQuantize")
 UINT8_ACTIVATION = replace(ACTIVATION, scheme=QuantizeScheme(symmetry=False))
 
 INT8 = Limits(max_bit=8, asymmetric=False, unsigned=False)
 INT8_PER_TENSOR = replace(INT8, per_channel=False)
 ANY8_PER_TENSOR = Limits(max_bit=8, per_channel=False)
+BLOCK_LIMITS = Limits(max_bit=8, blocks=True, block_sizes=(16, 32, 64, 128, 256))
 
 # The kinds that MQBench quantizes on every accelerator, and all those that an integer-only one runs.
 BASE_KINDS = PRODUCTS | {Kind.ADD, Kind.MUL, Kind.AVG_POOL, Kind.MAX_POOL, Kind.UPSAMPLE, Kind.RESIZE, Kind.BATCH_NORM}

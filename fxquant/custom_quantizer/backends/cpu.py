@@ -25,6 +25,7 @@ ONNXRUNTIME = Backend(
     opset=20,  # It has Gelu.
     rewrites=("attention_operator", "residual_sums"),
     integer_products=True,
+    block_weight=base.BLOCK_WEIGHT,
 )
 # Products of uint8 weights do not saturate. The bound applies if a config makes the weights symmetric.
 _QNN_WEIGHT = replace(WEIGHT, scheme=QuantizeScheme(symmetry=False, bounded_pairs=True))
@@ -52,4 +53,5 @@ OPENVINO = Backend(
     unsigned_after_relu=True,
     writers=("openvino",),
     unsigned_codes=True,
+    block_weight=base.BLOCK_WEIGHT,
 )

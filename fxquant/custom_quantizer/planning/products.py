@@ -80,7 +80,9 @@ def float_reason(rules: Rules, product: Product) -> str | None:
         return "it has no weight"
     if not shape and settings.activation.scheme.block_size:
         return f"{settings.activation.scheme} is only for products with a weight"
-    if shape and not _count_scales(shape, block_size):
+    if block_size and len(shape) > 2 and rules.backend.block_weight:
+        return "only a matrix has blocks"
+    if block_size and shape and (len(shape) != 2 or (shape[1] % block_size and not rules.backend.block_weight)):
         return f"only a matrix whose inputs are a multiple of {block_size} has blocks"
     if kind not in rules.backend.inputs:
         return f"{rules.backend.name} has no integer {kind.value}"
@@ -145,7 +147,5 @@ def plan_call(rules: Rules, product: Product, op: OpPlan) -> LocalPlan:
 
 
 def _count_scales(shape: tuple[int, ...], block_size: int) -> int:
-    """Return how many channels or blocks a weight has, or zero if it cannot be cut into such blocks."""
-    if not block_size:
-        return shape[0]
-    return 0 if len(shape) != 2 or shape[1] % block_size else shape[0] * shape[1] // block_size
+    """Return how many channels or blocks a weight has. The last block of a row may be short."""
+    return shape[0] * math.ceil(shape[1] / block_size) if block_size else shape[0]

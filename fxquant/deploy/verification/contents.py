@@ -17,17 +17,20 @@ import torch
 from torch import Tensor
 
 from fxquant.deploy.passes.blocks import BLOCK_SCALE
+from fxquant.deploy.passes.dynamic import UNROUNDED
 from fxquant.deploy.passes.integer_products import ONE
+from fxquant.deploy.passes.nbits import IN_FLOAT, IN_INTEGERS, is_nbits, pack
 from fxquant.deploy.passes.table_gaps import APART
 from fxquant.deploy.verification.simulation import Record
 from fxquant.deploy.writers.tensorrt import TABLE_NAMES
 from fxquant.formats import BlockScaled
 from fxquant.runtime.half import half_scale
-from fxquant.runtime.operators import is_dequantize, is_quantize, operand
+from fxquant.runtime.operators import constant, is_dequantize, is_quantize, operand
 from fxquant.runtime.tables import read_table
 from fxquant.runtime.unsigned_codes import SHIFT
 
 _ROUNDING = ("QuantizeLinear", "DequantizeLinear", "Identity", "Cast")
+_PACKED_PARTS = ("bytes of codes", "scales", "bytes of zero points")
 
 
 def constant_fault(graph: ir.Graph, steps: list[Record], smoothing_scales: list[Tensor]) -> str | None:
@@ -54,6 +57,8 @@ def _fault(graph: ir.Graph, name: str, step: Record, smoothing_scales: list[Tens
         return _block_fault(graph, name, step, grid.format)
     if f"{name}.scale" not in constants:
         return None if step.round else "it is not quantized"
+    if not step.round and name in constants and any(map(is_nbits, constants[name].consumers())):
+        return _packed_fault(graph, name, step)
     axis = grid.axis if grid.axis is None else grid.axis % step.value.dim()
     nodes = constants[f"{name}.scale"].consumers()
     scale = _tensor(constants[f"{name}.scale"]).reshape(-1)
@@ -83,6 +88,23 @@ def _fault(graph: ir.Graph, name: str, step: Record, smoothing_scales: list[Tens
     if constants[name].dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16):
         stored = replace(grid, scale=scale.reshape(grid.scale.shape)).codes(stored)
     return _difference(stored, grid.codes(step.value), "codes")
+
+
+def _packed_fault(graph: ir.Graph, name: str, step: Record) -> str | None:
+    """Return the first difference in the constants of a weight that MatMulNBits reads. Running shows their layout."""
+    assert step.grid is not None
+    packed = pack(step.grid, step.value)
+    for node in filter(is_nbits, graph.initializers[name].consumers()):
+        for what, expected, value in zip(_PACKED_PARTS, packed, (*node.inputs, None)[1:], strict=False):
+            if (stored := constant(value)) is None or expected is None:
+                if stored is not expected:
+                    return f"its {what} differ"
+            elif fault := _difference(torch.tensor(stored), torch.from_numpy(expected), what):
+                return fault
+        level = IN_INTEGERS if str(operand(node).name).endswith(UNROUNDED) else IN_FLOAT
+        if node.attributes.get_int("accuracy_level") != level:
+            return f"the accuracy level of {node.name} is not {level}"
+    return None
 
 
 def _block_fault(graph: ir.Graph, name: str, step: Record, number: BlockScaled) -> str | None:

@@ -9,16 +9,25 @@ from fxquant.deploy.passes.barriers import OptimizerBarrierPass
 from fxquant.deploy.passes.fake_quantize import FakeQuantizePass
 from fxquant.deploy.passes.integer_products import IntegerProductsPass
 from fxquant.deploy.passes.lookups import LookupPass
+from fxquant.deploy.passes.nbits import NBitsPass
 from fxquant.deploy.passes.qdq import QdqPass
 from fxquant.deploy.writers.job import Job, register_writer
 from fxquant.runtime.onnx_files import save_model
 from fxquant.runtime.runners.on_onnxruntime import save_fused
 from fxquant.runtime.unsigned_codes import UnsignedCodesPass
 
+_DYNAMIC_QUANTIZATION = (
+    "On some CPUs, OpenVINO rounds the inputs of weights in blocks to 8 bits, which was not simulated. "
+    "Compile the model with DYNAMIC_QUANTIZATION_GROUP_SIZE set to 0, as create_runner does."
+)
+
 
 def qdq_graph(marked: MarkedModel, backend: Backend) -> ir.Model:
     """Return the Q/DQ graph, which every backend gets and which is verified, in the form that its runtime needs."""
-    model = QdqPass(marked.markers, backend.float_weights)(marked.model.clone()).model
+    model = marked.model.clone()
+    if backend.block_weight:
+        NBitsPass(marked.markers, pads_inputs="openvino" in backend.writers)(model)
+    QdqPass(marked.markers, backend.float_weights)(model)
     if backend.integer_products:
         IntegerProductsPass()(model)
     if backend.rounds_float_layers:
@@ -38,5 +47,7 @@ def write_qlinear(job: Job) -> None:
 
 @register_writer("openvino")
 def write_openvino(job: Job) -> None:
-    model = FakeQuantizePass(job.marked.markers)(job.marked.model.clone()).model
+    if (packed := NBitsPass(job.marked.markers, pads_inputs=True)(job.marked.model.clone())).modified:
+        job.notes.append(_DYNAMIC_QUANTIZATION)
+    model = FakeQuantizePass(job.marked.markers)(packed.model).model
     save_model(LookupPass(job.marked.markers)(model).model, job.path("_deploy_model.onnx"))

@@ -87,6 +87,8 @@ class OnnxRuntimeRunner(Runner):
                 types.setdefault(name, written)
             kind, dtype = node.op_type, onnx.TensorProto.DataType.Name(read).lower() if read else "unknown"
             precision = "int8" if _INTEGER.search(kind) else _PRECISIONS.get(dtype, dtype)
+            if kind == "MatMulNBits":
+                precision = f"int{onnx.helper.get_node_attr_value(node, 'bits')}"
             layers.append(Layer(node.name or node.output[0], kind, precision, bool(_WEIGHTED.search(kind))))
         return tuple(layers)
 

@@ -17,7 +17,16 @@ from fxquant.utils.logger import logger
 
 _WEIGHTED = ("Convolution", "Deconvolution", "FullyConnected", "MatMul")
 _NOT_KERNELS = ("Input", "Output", "Const")
-_PRECISIONS = {"i8": "int8", "u8": "int8", "f32": "fp32", "f16": "fp16", "i32": "int32", "i64": "int64"}
+_PRECISIONS = {
+    "i8": "int8",
+    "u8": "int8",
+    "i4": "int4",
+    "u4": "int4",
+    "f32": "fp32",
+    "f16": "fp16",
+    "i32": "int32",
+    "i64": "int64",
+}
 
 
 class OpenVinoRunner(Runner):
