@@ -19,8 +19,10 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from fxquant.fake_quantize import BlockFakeQuantize
 from fxquant.kinds import Kind
 from fxquant.ptq.bias_correction import correct_layer_bias, shift_by_mean_error
+from fxquant.ptq.block_ranges import best_block_grids
 from fxquant.ptq.calibration import Forward
 from fxquant.ptq.core.layerwise import ProductPairs, fit_model
 from fxquant.ptq.core.regression import Regression
@@ -88,10 +90,14 @@ def _fit_to_grid(layer: Regression, on_grid: bool) -> None:
         least, weight = error, candidate
     layer.store(weight)
     call.refit_grid()
+    if isinstance(call.quantizer, BlockFakeQuantize) and call.quantizer.scheme.block_size:
+        costs = damped(moments, damping)[0].diagonal()
+        call.quantizer.adopt(*best_block_grids(weight[0], costs, call.quantizer.scheme))
     scale, low, high = (layer.as_matrix(each) for each in call.code_bounds(call.float_operands().weight))
     scheme = call.quantizer.scheme
     nearest = torch.round if scheme.format.is_integer else partial(scheme.format.nearest, grid=scheme)
-    unrounded = round_with_feedback(weight / scale, low, high, moments, damping, nearest)
+    sizes = scale if scheme.block_size else 1
+    unrounded = round_with_feedback(weight / scale, low, high, moments, damping, nearest, sizes)
     codes = nearest(unrounded)
     layer.store((codes if on_grid else torch.lerp(codes, unrounded, 0.98)) * scale)
 
@@ -152,24 +158,26 @@ def round_with_feedback(
     moments: Tensor,
     damping: float,
     nearest: Callable[[Tensor], Tensor] = torch.round,
+    sizes: Tensor | float = 1,
 ) -> Tensor:
     """Return values within ``low..high`` that round to good codes for weights in ``steps`` (GPTQ; Frantar, 2023).
 
     With H = L L^T the error is |(steps - codes) L|^2. Column j of L involves only the inputs from j on, so going from
     the last input to the first, each is rounded to cancel the error of those after it. The inputs are sorted so that
-    those with the largest second moments are rounded first.
+    those with the largest second moments are rounded first. ``sizes`` are the steps, if they differ within a row.
     """
     order = moments.diagonal(dim1=1, dim2=2).sum(0).argsort()
     factor = cholesky(moments[:, order][:, :, order], damping)
     feedback = factor / factor.diagonal(dim1=1, dim2=2)[:, None]
     # Inputs first, so that each step works on contiguous memory.
-    steps, low, high = (each.expand_as(steps).mT[:, order].contiguous() for each in (steps, low, high))
-    targets, errors = steps.clone(), torch.zeros_like(steps)
+    operands = (steps, low, high, torch.as_tensor(sizes).to(steps))
+    steps, low, high, sizes = (each.expand_as(steps).mT[:, order].contiguous() for each in operands)
+    targets, errors = steps * sizes, torch.zeros_like(steps)
     for end in range(steps.shape[1], 0, -_BLOCK):
         start = max(0, end - _BLOCK)
         for column in range(end - 1, start - 1, -1):
-            code = nearest(targets[:, column].clamp_(low[:, column], high[:, column]))
-            error = torch.sub(steps[:, column], code, out=errors[:, column])
+            code = nearest(targets[:, column].div_(sizes[:, column]).clamp_(low[:, column], high[:, column]))
+            error = torch.sub(steps[:, column], code, out=errors[:, column]).mul_(sizes[:, column])
             targets[:, start:column].addcmul_(feedback[:, column, start:column, None], error[:, None])
         targets[:, :start] += feedback[:, start:end, :start].mT @ errors[:, start:end]
     return targets[:, order.argsort()].mT
