@@ -7,7 +7,7 @@ from torch import nn
 
 from fxquant.custom_quantizer import Backend
 
-_CLASSES = {"embeddings": nn.Embedding}
+_CLASSES = {"embeddings": nn.Embedding, "recurrent": nn.RNNBase}
 
 
 def with_stored_weights(config: Mapping[str, Any], model: nn.Module, backend: Backend) -> dict[str, Any]:

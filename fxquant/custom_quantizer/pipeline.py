@@ -157,7 +157,7 @@ def _plan_outside_graphs(module: nn.Module, path: str, rules: Rules, edges: Cont
         product = Product.of_layer(module, path, edges)
         reason = float_reason(rules, product) or "the model does not call it"
         return plan_product(rules, product, None if isinstance(module, QuantizedLayer) else reason)
-    if isinstance(module, nn.RNNBase | nn.RNNCellBase | nn.Bilinear | nn.EmbeddingBag):
+    if isinstance(module, nn.RNNCellBase | nn.Bilinear | nn.EmbeddingBag):
         return OpPlan(path, None, reason=f"{type(module).__name__} has no quantized form")
     return None
 

@@ -122,7 +122,6 @@ def get_plan(model: nn.Module) -> Plan:
     def is_listed(op: OpPlan) -> bool:
         is_removed = op.kind in LAYERS and op.name not in present
         is_called = isinstance(layer := modules.get(op.name), QuantizedLayer) and layer.sites and layer.sites.places()
-        is_called = is_called or op.kind is Kind.EMBEDDING
         return bool(op.node or op.reason) or not (is_removed or (op.name in borrowed and not is_called))
 
     reason = "it was added after preparing; calibrate again to quantize it"

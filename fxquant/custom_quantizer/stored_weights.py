@@ -17,33 +17,47 @@ from fxquant.graph.tracing.capture import Capture
 from fxquant.kinds import Kind
 from fxquant.nn import QuantizedLayer, QuantizedWeights
 from fxquant.nn.embedding import Head, QuantizedEmbedding
+from fxquant.nn.recurrent import DYNAMIC_INPUT, QuantizedRecurrent
 from fxquant.nn.stored import StoredWeights
 from fxquant.utils.modules import device_of, extend, join
 
+_MIXINS: dict[Kind | None, type[StoredWeights]] = {
+    Kind.EMBEDDING: QuantizedEmbedding,
+    Kind.RECURRENT: QuantizedRecurrent,
+}
 _FEWEST_WEIGHTS = 4096  # Token types and tables of biases have fewer. Rounding them would save 12 KB at most.
 
 
 def plan_stored(module: nn.Module, path: str, rules: Rules) -> OpPlan | None:
-    """Return the plan of an embedding, or None for any other module."""
-    if not isinstance(module, nn.Embedding):
+    """Return the plan of an embedding or a recurrent layer, or None for any other module."""
+    if not isinstance(module, nn.Embedding | nn.RNNBase):
         return None
-    settings = rules.stored_settings(path, "embeddings")
-    if settings is None:
-        can = rules.backend.stores_weights
-        reason = "the config does not set 'embeddings'" if can else f"{rules.backend.name} has no integer embedding"
-    else:
-        reason = rules.exclusion(path) or _table_reason(module, path, settings, rules)
-    return OpPlan(path, Kind.EMBEDDING, reason=reason) if reason else OpPlan(path, Kind.EMBEDDING, weight=settings)
+    kind, key = (Kind.EMBEDDING, "embeddings") if isinstance(module, nn.Embedding) else (Kind.RECURRENT, "recurrent")
+    if not rules.backend.stores_weights:
+        return OpPlan(path, kind, reason=f"{rules.backend.name} takes no such weights as integers")
+    if (settings := rules.stored_settings(path, key)) is None:
+        return OpPlan(path, kind, reason=f"the config does not set {key!r}")
+    if reason := rules.exclusion(path) or _obstacle(module, settings):
+        return OpPlan(path, kind, reason=reason)
+    if sum(each.numel() for each in module.parameters()) < _FEWEST_WEIGHTS and not rules.names_with(path, key):
+        return OpPlan(path, kind, reason=f"it has fewer than {_FEWEST_WEIGHTS} weights")
+    has_kernel = isinstance(module, nn.LSTM) and rules.backend.integer_lstm and settings.scheme.signed
+    if not has_kernel or rules.settings(path).weight_only:
+        return OpPlan(path, kind, weight=settings)
+    bounded = replace(settings.scheme, bounded_pairs=rules.backend.weight.scheme.bounded_pairs)
+    return OpPlan(
+        path, kind, weight=replace(settings, scheme=bounded), activation=replace(settings, scheme=DYNAMIC_INPUT)
+    )
 
 
-def _table_reason(table: nn.Embedding, path: str, settings: QuantizerSettings, rules: Rules) -> str | None:
-    if table.max_norm is not None:
+def _obstacle(module: nn.Embedding | nn.RNNBase, settings: QuantizerSettings) -> str | None:
+    if isinstance(module, nn.RNNBase):
+        return "ONNX has no LSTM with a projection" if module.proj_size else None
+    if module.max_norm is not None:
         return "with max_norm, each call rewrites its rows"
-    if not table.weight.is_floating_point():
+    if not module.weight.is_floating_point():
         return "its weight is not float"
-    if table.num_embeddings * table.embedding_dim < _FEWEST_WEIGHTS and not rules.names_with(path, "embeddings"):
-        return f"it has fewer than {_FEWEST_WEIGHTS} weights"
-    if (size := settings.scheme.block_size) and table.embedding_dim % size:
+    if (size := settings.scheme.block_size) and module.embedding_dim % size:
         return f"its rows are no multiple of {size} long"
     return None
 
@@ -55,27 +69,29 @@ def adopt_stored(paths: dict[nn.Module, str], rules: Rules) -> list[StoredWeight
         op = None if isinstance(module, StoredWeights) else plan_stored(module, path, rules)
         if op is not None and op.weight is not None and not _float_head(module, paths, rules):
             quantizer = build_stored_quantizer(op.weight).to(device_of(module)).train(module.training)
-            adopted = extend(module, QuantizedEmbedding)
+            adopted: StoredWeights = extend(module, _MIXINS[op.kind])
+            if isinstance(adopted, QuantizedRecurrent):
+                adopted.rounds_inputs = op.activation is not None
             adopted.weight_fake_quant, adopted.owner = quantizer, path
             new.append(adopted)
     return new
 
 
 def stored_plans(found: Capture, rules: Rules) -> Iterator[OpPlan]:
-    """Yield the plans of the embeddings in ``found``, and tell each quantized one where its head may be."""
+    """Yield the plans of such modules in ``found``, and tell each quantized table where its head may be."""
     for module, path in found.paths.items():
         if (op := plan_stored(module, path, rules)) is None:
             continue
         if isinstance(module, QuantizedEmbedding):
             module.find_head = _HeadFinder.of(module, found) or module.find_head
-        elif not op.reason:
+        elif not op.reason and not isinstance(module, StoredWeights):
             head = _float_head(module, found.paths, rules)
             op = OpPlan(path, op.kind, reason=f"it is tied to {head!r}, which stays in float")
         yield op
 
 
 def as_it_runs(op: OpPlan, module: nn.Module | None, others: list[OpPlan], has_run: bool) -> OpPlan:
-    """Return the plan of an embedding with what only running shows: whose codes it reads, and whether it is called."""
+    """Return the plan of such a module with what only running shows: whose codes it reads, and whether it is called."""
     if not isinstance(module, StoredWeights) or op.reason:
         return op
     head = module.head() if isinstance(module, QuantizedEmbedding) else None

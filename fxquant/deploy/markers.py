@@ -7,7 +7,7 @@ nodes, and so never have to guess what a tensor is.
 
 import enum
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,12 +16,14 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
+from fxquant.deploy.export.recurrent import not_noted, onnx_weights, write_layers
 from fxquant.deploy.traced_nodes import traced_as
 from fxquant.errors import ExportError
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.nn import QuantizedLayer
 from fxquant.nn.embedding import QuantizedEmbedding
 from fxquant.nn.interception import intercept
+from fxquant.nn.recurrent import QuantizedRecurrent, Recurrence, Results, is_packed
 from fxquant.nn.stored import StoredMatrix
 from fxquant.nn.weights import Operands, QuantizedWeights
 from fxquant.observer import RangeObserver
@@ -30,7 +32,8 @@ from fxquant.scheme import Grid
 from fxquant.utils.modules import join
 
 DOMAIN = "fxquant"
-STORED_DOMAIN, LOOKUP = "fxquant.stored", "Lookup"  # Such a node stands for a whole operation.
+# The nodes for the rows of a table, for a recurrent layer's weight, and for a result of one that rounds its inputs.
+STORED_DOMAIN, LOOKUP, MATRIX, RESULT = "fxquant.stored", "Lookup", "Matrix", "Result"
 _STAND_IN = "Selu"  # It keeps a shape and has two attributes. No model's own has a negative gamma.
 
 
@@ -74,6 +77,7 @@ class Recorder:
         self.markers: list[Marker] = []
         self._numbers: dict[str, list[int]] = {}
         self._calls: list[tuple[str, list[int | None]]] = []  # The markers of each call of a layer, in order.
+        self._biases: dict[str, list[Tensor]] = {}  # Of each recurrent module, layer by layer.
         self._marks: Counter[str] = Counter()
         self._replay: Iterator[tuple[str, list[int | None]]] | None = None
 
@@ -103,6 +107,7 @@ class Recorder:
             operands=self._operands,
             range_only=self._range,
             lookup=self._lookup,
+            recurrence=self._recurrence,
         )
 
     def _lookup(
@@ -112,16 +117,50 @@ class Recorder:
             if name not in self._numbers:
                 self._number(Marker(name, Role.STORED, None, stored=(stored_table(name, table),)))
             return own(ids, gather)
-        if name not in self._numbers:
-            raise ExportError(f"The model takes another path under torch.export, from {name!r} on.")
-        number = self._numbers[name][0]
+        number = self._recorded(name)
         (stored,) = self.markers[number].stored or ()
         if torch.jit.is_tracing():
             return stored.values(ids)
-        shape = (*ids.shape, stored.codes.shape[1])
-        return torch.onnx.ops.symbolic(
-            f"{STORED_DOMAIN}::{LOOKUP}", [ids], {"number": number}, dtype=torch.float32, shape=shape, version=1
+        return _stored_node(LOOKUP, [ids], (*ids.shape, stored.codes.shape[1]), number=number)
+
+    def _recurrence(
+        self, name: str, layer: QuantizedRecurrent, own: Recurrence, function: Recurrence, args: Sequence[Any]
+    ) -> Results:
+        if is_packed(args):
+            raise ExportError(
+                f"{name!r} is given a packed sequence, which torch cannot export. Give it a padded tensor, or one "
+                "sequence at a time."
+            )
+        if self._replay is None:
+            weights = onnx_weights(function, args)
+            self._biases[name] = [bias for *_, bias in weights]
+            for label, stored in stored_matrices(name, layer, weights).items():
+                self._number(Marker(label, Role.STORED, None, stored=stored))
+            with not_noted():
+                results = own(function, args)
+            for index in range(len(results)) if layer.rounds_inputs else ():
+                self._number(Marker(result_name(name, index), Role.STORED, None))
+            return results
+
+        def matrix(label: str) -> Tensor:
+            stored = self.markers[number := self._recorded(label)].stored or ()
+            shape = (len(stored), *stored[0].codes.shape)
+            return _stored_node(MATRIX, [], shape, number=number, rounds_inputs=int(layer.rounds_inputs))
+
+        matrices = [[*map(matrix, _matrix_names(name, index))] for index in range(args[4])]
+        results = write_layers(function, args, [[*x, b] for x, b in zip(matrices, self._biases[name], strict=True)])
+        if not layer.rounds_inputs:
+            return results
+        self._marks[name] += 1
+        numbers, call = (self._recorded(result_name(name, n)) for n in range(len(results))), self._marks[name] - 1
+        return tuple(
+            _stored_node(RESULT, [y], y.shape, number=n, call=call) for y, n in zip(results, numbers, strict=True)
         )
+
+    def _recorded(self, name: str) -> int:
+        if name not in self._numbers:
+            raise ExportError(f"The model takes another path under torch.export, from {name!r} on.")
+        return self._numbers[name][0]
 
     def _number(self, marker: Marker) -> int:
         """Return the marker's number. Calls that give the same marker share it."""
@@ -200,9 +239,39 @@ def operand_markers(name: str, made: Operands) -> list[Marker | None]:
 
 def stored_table(name: str, table: QuantizedEmbedding) -> StoredMatrix:
     """Return the codes of an embedding, or raise if it has none."""
-    if not table.weight.isfinite().all():
-        raise ExportError(f"The weight of {name!r} holds NaN or infinity. Export an earlier checkpoint.")
+    _require_finite(name, table.weight)
     return table.stored()
+
+
+def stored_matrices(
+    name: str, layer: QuantizedRecurrent, weights: list[list[Tensor]]
+) -> dict[str, tuple[StoredMatrix, ...]]:
+    """Return by name the codes of a recurrent layer's `onnx_weights`, each with a matrix for each direction."""
+    found = {}
+    for index, own in enumerate(weights):
+        for label, directions in zip(_matrix_names(name, index), own, strict=False):
+            _require_finite(name, directions)
+            found[label] = tuple(StoredMatrix.of(layer.rounded_rows(each)) for each in directions)
+    return found
+
+
+def result_name(name: str, index: int) -> str:
+    """Return the name of a recurrent layer's output, or of one of its final states."""
+    return join(name, ("output", "hidden", "cell")[index])
+
+
+def _matrix_names(name: str, layer: int) -> tuple[str, str]:
+    return join(name, f"weight_ih_l{layer}"), join(name, f"weight_hh_l{layer}")
+
+
+def _require_finite(name: str, weight: Tensor) -> None:
+    if not weight.isfinite().all():
+        raise ExportError(f"The weight of {name!r} holds NaN or infinity. Export an earlier checkpoint.")
+
+
+def _stored_node(op_type: str, inputs: list[Tensor], shape: Sequence[int], **attributes: Any) -> Tensor:
+    name = f"{STORED_DOMAIN}::{op_type}"
+    return torch.onnx.ops.symbolic(name, inputs, attributes, dtype=torch.float32, shape=shape, version=1)
 
 
 def marker_name(name: str, quantizer: FakeQuantize, on_grid: bool) -> str:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.nn.embedding import QuantizedEmbedding
+from fxquant.nn.recurrent import QuantizedRecurrent, Results
 from fxquant.nn.stored import StoredWeights
 from fxquant.nn.weights import Operands, QuantizedWeights
 from fxquant.observer import RangeObserver
@@ -30,6 +31,7 @@ def intercept(
     operands: Handler[QuantizedWeights, Operands] | None = None,
     range_only: Handler[RangeObserver, object] | None = None,
     lookup: Handler[QuantizedEmbedding, Tensor] | None = None,
+    recurrence: Handler[QuantizedRecurrent, Results] | None = None,
 ) -> Iterator[None]:
     """Let handlers stand in for these methods, in ``model`` and all its submodules.
 
@@ -40,6 +42,7 @@ def intercept(
     - ``operands``: the making of a layer's weight and bias, with the arguments of its ``operands`` method.
     - ``range_only``: the call of a range observer, with ``x``.
     - ``lookup``: a lookup in an embedding that is on, with the arguments of its ``look_up`` method.
+    - ``recurrence``: the work of a recurrent layer that is on, with the arguments of its ``recur`` method.
     """
     with ExitStack() as stack:
         for name, module in model.named_modules():
@@ -52,7 +55,7 @@ def intercept(
                 handlers = {"operands": operands}
             elif isinstance(module, StoredWeights):
                 handlers = {"rounds": rounding and (lambda *_: False)}
-                handlers |= {"look_up": lookup} if isinstance(module, QuantizedEmbedding) else {}
+                handlers |= {"look_up": lookup} if isinstance(module, QuantizedEmbedding) else {"recur": recurrence}
             for method, handler in handlers.items():
                 if handler is not None:
                     own = functools.partial(getattr(type(module), method), module)

@@ -61,6 +61,7 @@ class Backend:
     folds: bool = True  # BN, constant scales and shifts, and ReLU fuse into the layer before them.
     bias_bit: int = 0  # 32 for the accumulator's grid, 8 for a power-of-two grid of its own, 0 for float.
     patch_products: bool = False  # A patch embedding runs as a matrix product.
+    integer_lstm: bool = False  # An LSTM multiplies integers, and rounds its input and its states for that.
     stores_weights: bool = False  # The weights of embeddings and recurrent layers can be stored as integers.
     unsigned_after_relu: bool = False
     edge_bit: int | None = None  # The least precision of the first and the last layers.

@@ -20,6 +20,7 @@ ONNXRUNTIME = Backend(
     shares_scale=REARRANGING,
     bias_bit=32,
     patch_products=True,
+    integer_lstm=True,
     stores_weights=True,
     rounds_float_layers=True,
     opset=20,  # It has Gelu.

@@ -79,7 +79,7 @@ def _unprepare(model: nn.Module) -> None:
     for module in model.modules():
         state, names = vars(module), [*_CAPTURE_STATE]
         names += _LAYER_STATE if isinstance(module, QuantizedLayer) else ()
-        names += ("owner", "find_head") if isinstance(module, StoredWeights) else ()
+        names += ("owner", "find_head", "rounds_inputs") if isinstance(module, StoredWeights) else ()
         names += GRAPH_STATE if isinstance(module, TracedModule) else ()
         for name in names:
             state.pop(name, None)

@@ -29,11 +29,6 @@ class LookupPass(MarkerPass):
     def select(self, graph: ir.Graph) -> Iterable[ir.Node]:
         return (node for node in graph if (node.domain, node.op_type) == (STORED_DOMAIN, LOOKUP))
 
-    def call(self, model: ir.Model) -> ir.passes.PassResult:
-        result = super().call(model)
-        model.opset_imports.pop(STORED_DOMAIN, None)
-        return result
-
     def rewrite(self, node: ir.Node) -> None:
         marker, ids = self.marker(node), operand(node)
         assert marker.stored is not None and ids.shape is not None

@@ -1,7 +1,8 @@
 """Runs that differ from the simulation only as a correct runtime may. Their spread is the proof's tolerance."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from fxquant.deploy.export.flat_model import Flat
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.nn.interception import intercept
 from fxquant.nn.ranges import quantizers
+from fxquant.nn.recurrent import QuantizedRecurrent, Recurrence, Results
 from fxquant.nn.weights import Operands, QuantizedWeights
 from fxquant.runtime.proof.criterion import FLOAT_ERROR
 from fxquant.utils.random_state import random_state_kept
@@ -33,7 +35,12 @@ def simulated_variations(model: Flat, inputs: Mapping[str, Tensor]) -> list[list
         exact = own(*args, **kwargs)
         return replace(exact, weight=_disturbed(exact.weight, weight_error))
 
-    with intercept(model.model, activation=activation, operands=operands):
+    def recurrence(
+        name: str, layer: QuantizedRecurrent, own: Recurrence, function: Recurrence, args: Sequence[Any]
+    ) -> Results:
+        return own(function, [_disturbed(args[0]), *args[1:]], threads=2 ** int(torch.randint(5, ())))
+
+    with intercept(model.model, activation=activation, operands=operands, recurrence=recurrence):
         return [model.run(inputs) for _ in _seeds()]
 
 

@@ -5,8 +5,9 @@ it is called, apart from the trace. The passes of ``convert_deploy`` turn that o
 repeated on the traced tensors.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -35,8 +36,10 @@ from fxquant.nn.embedding import QuantizedEmbedding
 from fxquant.nn.interception import intercept
 from fxquant.nn.parts import standalone
 from fxquant.nn.ranges import quantizers
+from fxquant.nn.recurrent import QuantizedRecurrent, Recurrence, Results, with_matrices
 from fxquant.nn.weights import Operands, QuantizedWeights
 from fxquant.utils.exporters import handling_export
+from fxquant.utils.logger import logger
 from fxquant.utils.trees import map_tensors
 
 
@@ -52,7 +55,12 @@ def exported_call[Result](module: nn.Module, call: Callable[[], Result]) -> Resu
             return call()
         writer = _Writer(model, backend)
         handlers = intercept(
-            model, activation=writer.activation, operands=writer.operands, range_only=_unobserved, lookup=writer.lookup
+            model,
+            activation=writer.activation,
+            operands=writer.operands,
+            range_only=_unobserved,
+            lookup=writer.lookup,
+            recurrence=writer.recurrence,
         )
         with _final(model), handlers, writer.values, writer.barriers, SafeSpellings():
             return call()
@@ -131,6 +139,22 @@ class _Writer:
         _require_float32(name, table.weight)
         stored = self.values.apart([self.model], lambda: stored_table(name, table))  # Its head may be anywhere.
         return self.values.apart([], torch.inference_mode(False)(map_tensors), Tensor.clone, stored).values(ids)
+
+    def recurrence(
+        self, name: str, layer: QuantizedRecurrent, own: Recurrence, function: Recurrence, args: Sequence[Any]
+    ) -> Results:
+        logger.warning(
+            f"torch's exporters write {name!r} in float, with its weights on their grids. "
+            "fxquant.convert_deploy writes its integers."
+        )
+
+        def rounded(weight: Tensor) -> Tensor:
+            real = self.values.of(weight, name)
+            return self.values.apart(
+                [layer], torch.inference_mode(False)(lambda: layer.rounded_rows(real.detach()).weight)
+            )
+
+        return function(*with_matrices(args, rounded))
 
     def _spell(self, marker: Marker, rank: int, device: torch.device) -> Spelling:
         return Spelling(marker, self.backend, rank, device)

@@ -41,7 +41,7 @@ def constant_fault(graph: ir.Graph, steps: list[Record], smoothing_scales: list[
     numbered = defaultdict(list)  # A layer whose calls differ in their input's scale has a numbered bias for each.
     for name in graph.initializers:
         numbered[re.sub(r"(?<=\.weight)_\d+$|(?<=\.bias)_\d+$", "", name)].append(name)
-    for step in steps:
+    for step in (each for each in steps if each.grid is not None):
         names = [step.name] if step.round else numbered[step.name]
         if (faults := [_fault(graph, name, step, smoothing_scales) for name in names]) and all(faults):
             return step.describe(faults[0])

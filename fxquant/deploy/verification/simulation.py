@@ -1,19 +1,23 @@
 """Runs of the simulation, with every weight and every rounding written down in order."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fxquant.deploy.export.example import ExampleCall
 from fxquant.deploy.export.flat_model import Flat, export_copy, unquantized_copy
-from fxquant.deploy.markers import call_name, marker_name
+from fxquant.deploy.export.recurrent import onnx_weights
+from fxquant.deploy.markers import call_name, marker_name, result_name, stored_matrices
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.formats import BlockScaled
 from fxquant.nn.interception import intercept
 from fxquant.nn.ranges import quantizers
+from fxquant.nn.recurrent import QuantizedRecurrent, Recurrence, Results
+from fxquant.nn.stored import StoredMatrix
 from fxquant.nn.weights import Operands, QuantizedWeights
 from fxquant.scheme import Grid
 from fxquant.utils.modules import join
@@ -29,10 +33,11 @@ class Record:
     grid: Grid | None
     call: str = ""
     round: Callable[[Tensor], Tensor] | None = None
+    leeway: float = 0  # How far a correct runtime may be from ``value``, beyond float error.
 
     def bounds(self, error: Tensor) -> tuple[Tensor, Tensor]:
         """Return the least and the greatest that the result can be, if ``value`` is known to within ``error``."""
-        x, grid = self.value, self.grid
+        x, grid, error = self.value, self.grid, error + self.leeway
         if self.round is None:
             return x - error, x + error
         if grid is None or not isinstance(number := grid.format, BlockScaled):
@@ -59,6 +64,7 @@ class Simulation:
     inputs: Mapping[str, Tensor]
     steps: list[Record] = field(default_factory=list)
     outputs: list[Tensor] = field(default_factory=list)
+    matrices: dict[str, tuple[StoredMatrix, ...]] = field(default_factory=dict)  # Those of recurrent layers.
     layer: str = "the input"
     _calls: Counter[str] = field(default_factory=Counter)
 
@@ -82,6 +88,20 @@ class Simulation:
                 self.steps.append(Record(join(name, part), self.layer, value, grid))
         return made
 
+    def note_recurrence(
+        self, name: str, layer: QuantizedRecurrent, own: Recurrence, function: Recurrence, args: Sequence[Any]
+    ) -> Results:
+        """A code that flips in one step changes all later ones, by about as much as rounding the inputs does at all."""
+        results, self.layer = own(function, args), layer.owner
+        self.matrices |= stored_matrices(name, layer, onnx_weights(function, args))
+        if layer.rounds_inputs:
+            for index, (y, exact) in enumerate(zip(results, function(*layer.rounded_arguments(args)), strict=True)):
+                label, leeway = result_name(name, index), 4 * (y - exact).abs().max().item() if y.numel() else 0
+                call = call_name(label, self._calls[name])
+                self.steps.append(Record(label, self.layer, y.clone(), None, call, torch.clone, leeway))
+            self._calls[name] += 1
+        return results
+
 
 class Simulator:
     """Runs a copy of a prepared model, and records each run. ``unquantized`` is a copy with quantization off."""
@@ -94,6 +114,11 @@ class Simulator:
 
     def run(self, inputs: Mapping[str, Tensor]) -> Simulation:
         found = Simulation(inputs)
-        with intercept(self._flat.model, activation=found.note_activation, operands=found.note_operands):
+        with intercept(
+            self._flat.model,
+            activation=found.note_activation,
+            operands=found.note_operands,
+            recurrence=found.note_recurrence,
+        ):
             found.outputs = self._flat.run(inputs)
         return found

@@ -25,7 +25,7 @@ from fxquant.deploy.verification.activations import TensorFunction, open_probe, 
 from fxquant.deploy.verification.contents import constant_fault, table_fault
 from fxquant.deploy.verification.runs import Runs, SizeRuns, differs, first_line
 from fxquant.deploy.verification.simulation import Simulation, Simulator
-from fxquant.deploy.verification.tables import lookup_fault, table_names
+from fxquant.deploy.verification.stored_weights import lookup_fault, matrix_fault, table_names
 from fxquant.errors import ConfigError, EngineError
 from fxquant.nn.parts import standalone
 from fxquant.runtime.half import WidenPass, holds_half
@@ -135,11 +135,15 @@ def verify_call(
     simulator = Simulator(model, call)
     first = simulator.run(traceable_inputs(simulator.unquantized, files.sizes))
     files.check_constants(first, simulator.smoothing_scales)
-    if fault := lookup_fault(files.written, simulator.model):
+    if fault := lookup_fault(files.written, simulator.model) or matrix_fault(files.written.graph, first.matrices):
         raise differs(files.qdq, fault)
     # What was measured of a whole model says nothing of a part, a wrapper or another method.
     accuracy = preparation_of(model).accuracy if is_prepared(model) and call.method in (None, "forward") else None
-    weights = len({step.name for step in first.steps if step.round is None} | table_names(files.written.graph))
+    weights = len(
+        {step.name for step in first.steps if step.round is None}
+        | first.matrices.keys()
+        | table_names(files.written.graph)
+    )
     result = Verification(weights, 0, held_out_snr_db=dict((accuracy or {}).get("snr_db", {})))
 
     try:

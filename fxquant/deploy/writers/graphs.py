@@ -4,13 +4,14 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from fxquant.custom_quantizer.backends import Backend
-from fxquant.deploy.markers import MarkedModel
+from fxquant.deploy.markers import STORED_DOMAIN, MarkedModel
 from fxquant.deploy.passes.barriers import OptimizerBarrierPass
 from fxquant.deploy.passes.fake_quantize import FakeQuantizePass
 from fxquant.deploy.passes.integer_products import IntegerProductsPass
 from fxquant.deploy.passes.lookups import LookupPass
 from fxquant.deploy.passes.nbits import NBitsPass
 from fxquant.deploy.passes.qdq import QdqPass
+from fxquant.deploy.passes.recurrent import RecurrentPass
 from fxquant.deploy.writers.job import Job, register_writer
 from fxquant.runtime.onnx_files import save_model
 from fxquant.runtime.runners.on_onnxruntime import save_fused
@@ -35,7 +36,14 @@ def qdq_graph(marked: MarkedModel, backend: Backend) -> ir.Model:
     if backend.unsigned_codes:
         UnsignedCodesPass()(model)
     RemoveUnusedNodesPass()(model)
+    return _with_stored_weights(model, marked)
+
+
+def _with_stored_weights(model: ir.Model, marked: MarkedModel) -> ir.Model:
+    """Write the embeddings and recurrent layers. That comes last, so that a table finds the constants of its head."""
+    RecurrentPass(marked.markers)(model)
     LookupPass(marked.markers)(model)
+    model.opset_imports.pop(STORED_DOMAIN, None)
     return model
 
 
@@ -50,4 +58,4 @@ def write_openvino(job: Job) -> None:
     if (packed := NBitsPass(job.marked.markers, pads_inputs=True)(job.marked.model.clone())).modified:
         job.notes.append(_DYNAMIC_QUANTIZATION)
     model = FakeQuantizePass(job.marked.markers)(packed.model).model
-    save_model(LookupPass(job.marked.markers)(model).model, job.path("_deploy_model.onnx"))
+    save_model(_with_stored_weights(model, job.marked), job.path("_deploy_model.onnx"))

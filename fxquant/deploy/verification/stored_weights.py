@@ -1,17 +1,21 @@
-"""Checks each quantized table whole. A run of the model looks up only the rows that its example has."""
+"""Checks the weights of embeddings and recurrent layers whole. A run looks up only the rows that its example has."""
 
+from collections.abc import Mapping
 from functools import partial
 
+import numpy as np
 import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 from torch import nn
 
 from fxquant.deploy.passes.lookups import GIVES_ROWS, TAKES_IDS
+from fxquant.deploy.passes.recurrent import CODES, INTEGER_LSTM, SCALE, ZERO_POINT
 from fxquant.deploy.verification.activations import open_probe
 from fxquant.nn.embedding import QuantizedEmbedding
+from fxquant.nn.stored import StoredMatrix
 from fxquant.runtime.half import WidenPass, holds_half
-from fxquant.runtime.operators import operand
+from fxquant.runtime.operators import constant, operand
 
 _WEIGHTS_AT_ONCE = 1 << 22
 
@@ -38,6 +42,22 @@ def lookup_fault(model: ir.Model, simulated: nn.Module) -> str | None:
                 limit = tolerance * expected.abs().amax(-1, keepdim=True)
                 if (wrong := ~((found - expected).abs() <= limit).all(-1)).any():
                     return f"row {part[wrong][0].item()} of the table {name!r} differs"
+    return None
+
+
+def matrix_fault(graph: ir.Graph, matrices: Mapping[str, tuple[StoredMatrix, ...]]) -> str | None:
+    """Return the first difference in the weights of recurrent layers. The graph may lack those of dead code."""
+    for name, directions in matrices.items():
+        if (stored := graph.initializers.get(name + CODES)) is None:
+            continue
+        is_transposed = any(node.op_type == INTEGER_LSTM for node in stored.consumers())
+        for ending, part in ((CODES, "codes"), (SCALE, "scale"), (ZERO_POINT, "zero_point")):
+            expected = np.stack([getattr(each, part).numpy() for each in directions])
+            expected = expected.transpose(0, 2, 1) if is_transposed else expected
+            found = constant(graph.initializers.get(name + ending))
+            found = np.zeros_like(expected) if found is None else found
+            if not np.array_equal(found.ravel(), expected.astype(found.dtype).ravel()):
+                return f"{name + ending!r} differs"
     return None
 
 
