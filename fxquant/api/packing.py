@@ -5,9 +5,10 @@ weight W is rounded after smoothing or folding has multiplied it by some M, so r
 Where that gives another code or another grid, as float error can, the elements in question keep their values.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,8 +22,10 @@ from fxquant.api.saved_attributes import first_few
 from fxquant.errors import CheckpointError, FxquantError
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.fake_quantize.pairs import PAIR_LIMIT, BoundedPairs, partners
+from fxquant.nn.embedding import QuantizedEmbedding
 from fxquant.nn.interception import intercept, overriding
 from fxquant.nn.ranges import quantizers
+from fxquant.nn.stored import StoredWeights
 from fxquant.nn.weights import Operands, QuantizedWeights
 from fxquant.scheme import Grid
 from fxquant.utils.batches import run_batch
@@ -42,9 +45,12 @@ class _Reader:
 
     quantizer: FakeQuantize
     operands: Callable[[Tensor], Operands]
+    rescales: bool = True
 
     def multiplier(self, weight: Tensor) -> Tensor:
         """Return M."""
+        if not self.rescales:
+            return weight.new_ones(1, dtype=torch.float32)
         with overriding(self.quantizer, "quantizing", False):  # type: ignore[arg-type]
             return self.operands(torch.ones_like(weight, dtype=torch.float32)).weight
 
@@ -57,28 +63,39 @@ class _Reads(TorchFunctionMode):
         self.names = {id(each): name for name, each in model.named_parameters()}
         self.readers: dict[str, dict[object, _Reader]] = defaultdict(dict)
         self.in_float: set[str] = set()
-        self._rounding: Tensor | None = None
+        self._rounding: set[int] = set()
 
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: Any = (), kwargs: Mapping[str, object] | None = None
     ) -> object:
         result = func(*args, **(kwargs or {}))
         if isinstance(result, float | list) or holds(result, (Tensor, np.ndarray)):  # Not sizes and types.
-            read = (x for _, x in tensors_in((args, kwargs), "") if x is not self._rounding)
+            read = (x for _, x in tensors_in((args, kwargs), "") if id(x) not in self._rounding)
             self.in_float.update(self.names[id(x)] for x in read if id(x) in self.names)
         return result
 
     @contextmanager
-    def rounding(self, weight: Tensor, key: object, reader: _Reader) -> Iterator[None]:
-        """Count all reads of ``weight`` in the block as those of ``reader``. Calls with one ``key`` round alike."""
-        rounds = reader.quantizer.quantizing and id(weight) in self.names
-        if rounds:
-            self.readers[self.names[id(weight)]].setdefault(key, reader)
-        earlier, self._rounding = self._rounding, weight if rounds else self._rounding
+    def rounding(self, weights: Sequence[Tensor], key: object, reader: _Reader) -> Iterator[None]:
+        """Count all reads of ``weights`` in the block as those of ``reader``. Calls with one ``key`` round alike."""
+        rounded = {id(x) for x in weights if reader.quantizer.quantizing and id(x) in self.names}
+        for each in rounded:
+            self.readers[self.names[each]].setdefault(key, reader)
+        earlier, self._rounding = self._rounding, self._rounding | rounded
         try:
             yield
         finally:
             self._rounding = earlier
+
+    def stored_call(self, module: StoredWeights, *args: object, **kwargs: object) -> object:
+        """Stand in for the call of an embedding or a recurrent layer."""
+        reader = _Reader(module.weight_fake_quant, module.rounded_rows, rescales=False)
+        if isinstance(module, QuantizedEmbedding) and (head := module.head()) is not None:
+            if head.weights.output_axis:  # The head reads a transposed table, which stays in float.
+                return type(module).call(module, *args, **kwargs)
+            reader = _Reader(head.weights.weight_fake_quant, head.operands)
+        matrices = [each for each in module.parameters(recurse=False) if each.dim() == 2]
+        with self.rounding(matrices, module, reader):
+            return type(module).call(module, *args, **kwargs)
 
     def operands(
         self, _: str, layer: QuantizedWeights, own: Callable[..., Operands], weight: Tensor, *args: Any, **kwargs: Any
@@ -87,7 +104,7 @@ class _Reads(TorchFunctionMode):
             return own(x, *(args if x.dtype == weight.dtype else map_tensors(Tensor.float, args)), **kwargs)
 
         key = layer, *map(id, args), *kwargs
-        with self.rounding(weight, key, _Reader(layer.weight_fake_quant, operands)):
+        with self.rounding([weight], key, _Reader(layer.weight_fake_quant, operands)):
             return own(weight, *args, **kwargs)
 
 
@@ -102,7 +119,9 @@ def pack(
         raise CheckpointError("The grids of weights still move. Call fxquant.enable_quantization(model) to fix them.")
     twin = _twin(model)
     reads = _Reads(twin)
-    with intercept(twin, operands=reads.operands), reads:
+    with ExitStack() as stack, intercept(twin, operands=reads.operands), reads:
+        for module in (each for each in twin.modules() if isinstance(each, StoredWeights)):
+            stack.enter_context(overriding(module, "call", functools.partial(reads.stored_call, module)))
         _run(twin, example)
     packed: dict[str, dict[str, Any]] = {"narrow": {}, "weights": {}, "ranges": {}}
     paths = {module: path for path, module in twin.named_modules()}

@@ -123,3 +123,21 @@ def test_narrow_tensors_come_back(bits, low, length, step):
 def test_saved_files_still_open(name):
     expected = safetensors.torch.load_file(FIXTURES / f"{name}_outputs.safetensors")
     torch.testing.assert_close(fxquant.load(Saved(), FIXTURES / f"{name}.safetensors")(expected["x"]), expected["y"])
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.places, self.head = nn.Embedding(512, 256), nn.Embedding(512, 256), nn.Linear(256, 512, False)
+        self.head.weight = self.words.weight
+
+    def forward(self, x):
+        ids = (x.abs() * 100).long() % 512
+        return self.head(self.words(ids) + self.places(ids))
+
+
+@pytest.mark.parametrize(("embeddings", "bits"), [(True, 8.8), ({"bit": 4, "block_size": 64}, 7)])
+def test_tables_are_packed_and_a_tied_one_once(embeddings, bits, tmp_path):
+    config, x = {"extra_qconfig_dict": {"embeddings": embeddings}}, torch.randn(8, 8)
+    _, tensors = round_trip(calibrated(Tied().eval(), "onnxruntime", config, x), Tied, x, tmp_path)
+    assert bits_per_weight(tensors) < bits
