@@ -5,12 +5,11 @@ import importlib.util
 
 import typer
 
-from fxquant.cli.options import Bench, Build, Command, ModelCommand, Plan, Prove, Quantize, Verify
+from fxquant.cli.options import Bench, Build, Command, ModelCommand, Plan, Prove, Quantize, Verify, refuse
 from fxquant.cli.output import Result, run
 from fxquant.errors import ConfigError
 
 _WITHOUT_TORCH = ("build", "prove")  # Each has a module of its own.
-_FOR_YOLO = ("end2end", "nms", "run_code")
 
 
 def _call(options: Command) -> Result:
@@ -20,9 +19,13 @@ def _call(options: Command) -> Result:
         raise ConfigError(f"'fxquant {command}' needs torch. Install fxquant with all its dependencies.")
     module = command
     if isinstance(options, ModelCommand):
-        module = "yolo" if options.is_checkpoint else "commands"
-        if not options.is_checkpoint and (given := [name for name in _FOR_YOLO if getattr(options, name, False)]):
-            raise ConfigError(f"--{given[0].replace('_', '-')} is for an Ultralytics checkpoint. Leave it out.")
+        module = "pretrained.commands" if options.is_pretrained else "yolo" if options.is_checkpoint else "commands"
+        if module != "yolo":
+            refuse(options, ("end2end", "nms"), "is for an Ultralytics checkpoint")
+        if not options.is_pretrained:
+            refuse(options, ("length", "model_class"), "is for a model of transformers")
+        if module == "commands":
+            refuse(options, ("run_code",), "is for an Ultralytics checkpoint or a model of transformers")
     return getattr(importlib.import_module(f"fxquant.cli.{module}"), command)(options)
 
 

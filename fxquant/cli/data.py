@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
@@ -23,7 +24,6 @@ from fxquant.utils.logger import logger
 from fxquant.utils.progress import with_progress
 from fxquant.utils.trees import float_tensors
 
-_BATCH = 8
 _OTHER_IMAGES = {".heic", ".heif", ".gif", ".jxl", ".jp2", ".dcm", ".dng", ".cr2", ".nef", ".exr"}
 
 
@@ -36,18 +36,20 @@ class Examples:
     labels: Sequence[int] | np.ndarray | None
     target: Callable[[int], dict[str, object]] | None = None  # An image's name and window, and its boxes or masks.
     images: tuple[Sequence[Path], Preprocessing] | None = None  # What ``read`` reads, if that is files.
+    collate: Callable[[list[Any]], object] = default_collate
+    batch: int = 8
 
     @property
     def count(self) -> int:
         return len(self.indices)
 
     def __len__(self) -> int:
-        return -(-self.count // _BATCH)
+        return -(-self.count // self.batch)
 
     def __iter__(self) -> Iterator[object]:
-        for start in range(0, self.count, _BATCH):
-            part = self.indices[start : start + _BATCH]
-            inputs = default_collate([self.read(index) for index in part])
+        for start in range(0, self.count, self.batch):
+            part = self.indices[start : start + self.batch]
+            inputs = self.collate([self.read(index) for index in part])
             if self.target is not None:
                 yield inputs, [self.target(index) for index in part]
             elif self.labels is not None:
@@ -58,7 +60,7 @@ class Examples:
     def inputs(self, count: int) -> object:
         """Return one batch of ``count`` inputs, in which the examples repeat if there are too few."""
         read = [self.read(index) for index in self.indices[:count]]
-        return default_collate([read[n % len(read)] for n in range(count)])
+        return self.collate([read[n % len(read)] for n in range(count)])
 
     def batches(self, size: int, count: int) -> list[object]:
         """Return batches of ``size`` inputs each, which together hold the first ``count``."""
@@ -103,10 +105,9 @@ class Examples:
 
 def open_data(path: Path, options: ImageOptions, model: nn.Module, defaults: InputSettings) -> Examples:
     """Return the examples at ``path``. Images are prepared by ``options``, or else by the model's ``defaults``."""
-    if options.labels and options.labels != "folders" and not Path(options.labels).exists():
-        raise ConfigError(f"There is no file or folder '{options.labels}'. Check --labels.")
+    check_labels_exist(options)
     if path.is_dir():
-        files, prepare = _image_files(path), Preprocessing.choose(defaults, options)
+        files, prepare = image_files(path), Preprocessing.choose(defaults, options)
         found = None
         if options.labels is not None and not is_annotation_source(options.labels):
             found = read_labels(options.labels, path, files)
@@ -121,6 +122,11 @@ def open_data(path: Path, options: ImageOptions, model: nn.Module, defaults: Inp
     return _arrays(path, options, model, defaults)
 
 
+def check_labels_exist(options: ImageOptions) -> None:
+    if options.labels and options.labels != "folders" and not Path(options.labels).exists():
+        raise ConfigError(f"There is no file or folder '{options.labels}'. Check --labels.")
+
+
 def image_examples(files: Sequence[Path], prepare: Preprocessing, labels: Annotations | None = None) -> Examples:
     """Return the examples for a detector or a segmenter, whose batches have a target for each image."""
     folder = os.path.commonpath([file.absolute().parent for file in files])
@@ -132,7 +138,7 @@ def image_examples(files: Sequence[Path], prepare: Preprocessing, labels: Annota
     return Examples(lambda index: prepare(read_image(files[index])), range(len(files)), None, target, (files, prepare))
 
 
-def _image_files(folder: Path) -> list[Path]:
+def image_files(folder: Path) -> list[Path]:
     files, others = [], set()
     for file in visible_files(folder):
         files.append(file) if file.suffix.lower() in SUFFIXES else others.add(file.suffix.lower())

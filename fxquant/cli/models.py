@@ -108,7 +108,7 @@ def defined_in(file: str, name: str, module_name: str) -> Any:
 def _from_file(spec: str, options: dict[str, int | None]) -> nn.Module:
     file, _, name = spec.rpartition(":")
     if not file.lower().endswith(".py") or not name:
-        raise ConfigError(f"{spec!r} names no model. Write timm:NAME, torchvision:NAME or file.py:factory.")
+        raise ConfigError(f"{spec!r} names no model. Write timm:NAME, torchvision:NAME, hf:NAME or file.py:factory.")
     with explained(f"Cannot build {spec!r}", "The factory must return an nn.Module, and need no arguments."):
         factory = defined_in(file, name, "fxquant_user_model")
         model = factory if isinstance(factory, nn.Module) else factory(**options)

@@ -1,11 +1,14 @@
 """The options of each command. Typer reads a class's fields as the options, and its docstring as the help."""
 
+import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+from fxquant.errors import ConfigError
 from fxquant.runtime.releases import DEFAULT_VERSION
 
 _Onnx = Annotated[Path, Argument(help="The ONNX file that quantize wrote.", show_default=False)]
@@ -16,8 +19,17 @@ _Shapes = Annotated[list[str] | None, Option(help="A dynamic input, as x=1x3x64x
 _TimingCache = Annotated[Path | None, Option(help="A file of kernel timings to read and update.")]
 _DlaCore = Annotated[int | None, Option(help="Build for this DLA core of a Jetson.")]
 _End2End = Annotated[bool, Option("--end2end", help="Take the head of a YOLO26 checkpoint that needs no NMS.")]
-_MODEL = "timm:NAME, torchvision:NAME, file.py:factory, or an Ultralytics checkpoint such as best.pt."
-_DATA = "A folder of images at any depth, a .npy or .npz file, or the data.yaml of an Ultralytics checkpoint."
+_MODEL = (
+    "timm:NAME, torchvision:NAME, hf:NAME or a folder of transformers, file.py:factory, or an Ultralytics checkpoint "
+    "such as best.pt."
+)
+_DATA = (
+    "A folder of images at any depth, a .npy or .npz file, a text file for a model of transformers, or the data.yaml "
+    "of an Ultralytics checkpoint."
+)
+_Length = Annotated[
+    int | None, Option(min=2, help="The most tokens in an example of a text file.  [default: 512; a decoder: 256]")
+]
 
 _LABELS = (
     "A CSV file of file names and class indices, or 'folders'; or YOLO's folder, COCO's JSON or a folder of masks."
@@ -30,11 +42,27 @@ class Command:
     json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False
 
 
+def refuse(options: Command, names: Iterable[str], reason: str) -> None:
+    """Raise if one of these options was given. ``reason`` goes on from its name."""
+    if given := [name for name in names if getattr(options, name, None)]:
+        raise ConfigError(f"--{given[0].replace('_', '-')} {reason}. Leave it out.")
+
+
 @dataclass(kw_only=True)
 class ModelCommand(Command):
     model: Annotated[str, Argument(help=_MODEL, show_default=False)]
     classes: Annotated[int | None, Option(min=1, help="num_classes, for weights with a head of their own.")] = None
-    run_code: Annotated[bool, Option("--run-code", help="Unpickle a .pt model freely, which runs code in it.")] = False
+    run_code: Annotated[bool, Option("--run-code", help="Run the code in a .pt model, or that of an hf: model.")] = (
+        False
+    )
+    model_class: Annotated[
+        str | None, Option(help="A class of transformers, such as AutoModel.  [default: the one in the model's config]")
+    ] = None
+
+    @property
+    def is_pretrained(self) -> bool:
+        """Whether the model is one of Hugging Face's transformers."""
+        return self.model.startswith("hf:") or os.path.isdir(self.model)
 
     @property
     def is_checkpoint(self) -> bool:
@@ -44,9 +72,9 @@ class ModelCommand(Command):
 
 @dataclass(kw_only=True)
 class ConfigOptions:
-    backend: Annotated[str | None, Option(help="tensorrt, onnxruntime, openvino or another.  [default: tensorrt]")] = (
-        None
-    )
+    backend: Annotated[
+        str | None, Option(help="tensorrt, onnxruntime, openvino or another.  [default: tensorrt; hf: onnxruntime]")
+    ] = None
     config: Annotated[Path | None, Option(help="A YAML file with the keys of the Python config.")] = None
     weight_bits: Annotated[int | None, Option(help="The width of weights.  [default: the backend's]")] = None
     activation_bits: Annotated[int | None, Option(help="The width of activations.  [default: the backend's]")] = None
@@ -72,6 +100,7 @@ class Quantize(ImageOptions, ConfigOptions, ModelCommand):
 
     data: Annotated[Path, Option(help=_DATA, show_default=False)]
     weights: _Weights = None
+    length: _Length = None
     calibration: Annotated[int, Option(min=1, help="The most examples to calibrate on.")] = 256
     evaluation: Annotated[int, Option(min=1, help="The most other examples to measure on.")] = 200
     out: Annotated[Path, Option(help="The folder to write into.")] = Path("out")
@@ -82,6 +111,7 @@ class Quantize(ImageOptions, ConfigOptions, ModelCommand):
     fp16: Annotated[
         bool | None, Option("--fp16/--no-fp16", help="Compute in FP16 what is not quantized.  [default: for TensorRT]")
     ] = None
+    packed: Annotated[bool, Option("--packed", help="Write the checkpoint at the size of its integers.")] = False
     end2end: _End2End = False
     nms: Annotated[bool, Option("--nms", help="Put NMS into the export of an Ultralytics checkpoint.")] = False
     proof: Annotated[bool, Option("--proof", help="Write the files that 'fxquant prove' needs on the device.")] = False
@@ -154,6 +184,7 @@ class Bench(ImageOptions, ModelCommand):
     onnx: _Onnx
     data: Annotated[Path | None, Option(help=f"{_DATA} Without it, only size and latency are measured.")] = None
     weights: _Weights = None
+    length: _Length = None
     evaluation: Annotated[int, Option(min=1, help="The most examples to measure on.")] = 1000
     runtime: Annotated[str, Option(help="onnxruntime, openvino, tvm or tensorrt.")] = "onnxruntime"
     batch: Annotated[int, Option(min=1, help="The batch size to time.")] = 1

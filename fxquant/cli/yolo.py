@@ -12,7 +12,7 @@ from fxquant.api.pickles import to_float
 from fxquant.api.quantize import with_ptq_defaults
 from fxquant.cli import commands
 from fxquant.cli.memory import check_batch
-from fxquant.cli.options import Bench, Command, ImageOptions, Plan, Quantize, Verify
+from fxquant.cli.options import Bench, Command, ImageOptions, Plan, Quantize, Verify, refuse
 from fxquant.cli.output import Result
 from fxquant.cli.settings import read_config
 from fxquant.custom_quantizer.preparation import is_prepared
@@ -34,6 +34,7 @@ _PASSED_ON = (
 
 
 def quantize(options: Quantize) -> Result:
+    refuse(options, ("packed",), "is not for an Ultralytics checkpoint")
     _refuse(options, _STATED)
     settings = {name: getattr(options, name) for name in _PASSED_ON}
     settings |= {"size": _size(options.size), "batch": options.batch or 1}
@@ -90,5 +91,4 @@ def _size(text: str | None) -> list[int] | None:
 
 
 def _refuse(options: Command, names: tuple[str, ...]) -> None:
-    if given := [name for name in names if getattr(options, name, None)]:
-        raise ConfigError(f"--{given[0]} is not for an Ultralytics checkpoint, whose files state that. Leave it out.")
+    refuse(options, names, "is not for an Ultralytics checkpoint, whose files state that")

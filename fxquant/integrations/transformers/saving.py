@@ -81,7 +81,7 @@ def _save(
         return add_quantizers(model, model, folder, options.get("state_dict"), prefix) if writes else None
     state = options.pop("state_dict", None) or model.state_dict()
     if packed and example_inputs is None:
-        example_inputs = _example(model)
+        example_inputs = example_tokens(model)
     tensors, header = contents(model, _metadata(model), state, packed, example_inputs)
     # transformers takes eager attention only if it is told to, and it has other products.
     attention = {"attn_implementation": "eager"} if model.config._attn_implementation == "eager" else {}
@@ -124,7 +124,7 @@ def _metadata(model: PreTrainedModel) -> dict[str, object]:
     return (metadata_of(model) if is_prepared(model) else {"format": FORMAT}) | {"transformers": own}
 
 
-def _example(model: PreTrainedModel) -> dict[str, Tensor]:
+def example_tokens(model: PreTrainedModel) -> dict[str, Tensor]:
     """Return a few tokens, if that is what the model takes."""
     if model.main_input_name != "input_ids":
         raise ConfigError(f"To pack a {type(model).__name__}, pass one of its batches as example_inputs.")
