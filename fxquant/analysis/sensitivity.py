@@ -6,7 +6,6 @@ mean of (g . d)^2 is the relative squared output error to first order. One backw
 "hessian": the trace of the loss's Hessian per weight, times the weights' squared error (HAWQ-V2; Dong et al., 2020).
 """
 
-import dataclasses
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -178,7 +177,7 @@ def at_width(x: Tensor, quantizer: FakeQuantize, bit: int | None) -> Tensor:
     """Return ``x`` rounded as ``quantizer`` does, or on the best such grid of ``bit`` bits."""
     if bit is None or (bit == quantizer.bitwidth and not quantizer.for_weight):
         return type(quantizer).quantize(quantizer, x)
-    scheme, axis = dataclasses.replace(quantizer.scheme, bit=bit), quantizer.axis
+    scheme, axis = quantizer.scheme.updated({"bit": bit, "dynamic": False}), quantizer.axis  # Dynamic needs 8 bits.
     observer_class = MSEObserver if quantizer.needs_calibration else type(quantizer.activation_post_process)
     if scheme.block_size or not scheme.format.is_integer:
         raise ConfigError(f"Only plain integer schemes have other widths, and not {quantizer.scheme}.")

@@ -21,6 +21,7 @@ import onnx
 from fxquant.errors import EngineError
 from fxquant.runtime.half import widened
 from fxquant.runtime.loading import load_runtime
+from fxquant.runtime.plain_attention import with_plain_attention
 from fxquant.runtime.profiles import Shape
 from fxquant.runtime.report import Layer
 
@@ -71,7 +72,8 @@ def compile_model(model: onnx.ModelProto, shapes: Mapping[str, Shape], cpu: str)
     # The importer warns of every dynamic axis and every name that is no identifier, and prints what it then raises.
     with warnings.catch_warnings(), redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")
-        module = from_onnx(widened(model), shape_dict={name: list(shape) for name, shape in shapes.items()})
+        plain = with_plain_attention(widened(model))
+        module = from_onnx(plain, shape_dict={name: list(shape) for name, shape in shapes.items()})
     with target:
         module = tvm.relax.transform.DecomposeOpsForInference()(module)
         # Lowers to loops, folds constants and fuses.

@@ -69,6 +69,15 @@ def test_dynamic_layers_train_and_run_in_integers_far_beyond_the_calibration(sch
     assert not found["MatMul"] and not found["DequantizeLinear"]
 
 
+@pytest.mark.parametrize("weights", [{"bounded_pairs": False}, {"symmetry": False}, {"per_channel": False}, {"bit": 4}])
+def test_integer_products_take_any_weights_on_any_runner(weights, tmp_path):
+    x = torch.randn(3, 5, 32)
+    config = with_scheme({}, w_qscheme=weights) | {"layers": {"2": {"a_qscheme": TOKEN}, "4": {"a_qscheme": TENSOR}}}
+    prepared = calibrated(mlp(), "onnxruntime", config, x)
+    result = assert_deploys(prepared, tmp_path, x)
+    assert snr(prepared(x), run(result.onnx, x, runtime="openvino")) > 50
+
+
 def test_a_token_does_not_depend_on_the_others():
     x = torch.randn(2, 5, 32)
     prepared, loud = calibrated(mlp(), "onnxruntime", with_scheme(TOKEN), x), x.clone()
@@ -175,4 +184,5 @@ def test_the_attention_operator_computes_what_torch_does(model, rows, mask, oper
     prepared = calibrated_on(model, call, backend="onnxruntime", config=config)
     result = deploy(prepared, tmp_path, call)
     assert optimized(result.onnx)["Attention"] == operators
-    assert_same(prepared(**call), run(result.onnx, *call.values()))
+    for runtime in ("onnxruntime", "openvino", *["tvm"] * (mask is _BLIND or bool(model.options))):  # TVM is slow.
+        assert_same(prepared(**call), run(result.onnx, *call.values(), runtime=runtime))

@@ -56,14 +56,15 @@ def _as_operator(
     is_plain = all(x.dim() == 4 and x.dtype == torch.float32 and isinstance(x.shape[1], int) for x in operands)
     is_plain = is_plain and len({statically_known_true(x.shape[0] == 1) for x in operands}) == 1
     is_plain = is_plain and key.shape[1] == value.shape[1] and not query.shape[1] % key.shape[1]
-    if not is_plain or dropout_p or not isinstance(scale, float | None) or (scale is not None and scale <= 0):
+    scale = AttentionOptions(dropout_p, is_causal, scale).scale_for(query)
+    if not is_plain or dropout_p or not isinstance(scale, float) or scale <= 0:
         return _spelled_out(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     if attn_mask is not None:
         if attn_mask.is_floating_point():
             # ONNX Runtime takes the lowest float for minus infinity. In torch, a row of nothing else sees all keys.
             attn_mask = attn_mask * (1 - 2.0**-23)
         attn_mask = attn_mask[(None,) * (4 - attn_mask.dim())].expand(-1, -1, query.shape[2], key.shape[2])
-    attributes: dict[str, Any] = {"is_causal": int(is_causal)} | ({} if scale is None else {"scale": scale})
+    attributes: dict[str, Any] = {"is_causal": int(is_causal), "scale": scale}
     inputs = [*operands] if attn_mask is None else [*operands, attn_mask]
     shape = *query.shape[:3], value.shape[3]
     return torch.onnx.ops.symbolic(

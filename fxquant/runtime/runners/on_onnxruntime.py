@@ -18,7 +18,7 @@ from fxquant.runtime.onnx_files import ModelSource, open_model
 from fxquant.runtime.report import Layer
 from fxquant.runtime.runners.base import Runner
 from fxquant.runtime.runners.saturation import has_saturating_pairs, saturates
-from fxquant.runtime.runners.x86_passes import UnshareWeightsPass, UnsignedProductsPass
+from fxquant.runtime.runners.x86_passes import UnshareWeightsPass, UnsignedProductsPass, UnsignedWeightsPass
 from fxquant.runtime.unsigned_codes import UnsignedCodesPass
 
 if TYPE_CHECKING:
@@ -57,7 +57,10 @@ class OnnxRuntimeRunner(Runner):
         self._level = "ORT_ENABLE_ALL" if optimize else "ORT_DISABLE_ALL"
         if UnsignedProductsPass()(edited).modified:
             self._source = ir.to_proto(edited).SerializeToString()
-        if optimize and not (_saturates() and has_saturating_pairs(edited)):
+        saturating = _saturates() and has_saturating_pairs(edited)
+        if saturating and not optimize and UnsignedWeightsPass()(edited).modified:  # Else the optimizer does it.
+            self._source = ir.to_proto(edited).SerializeToString()
+        if optimize and not saturating:
             del self._settings["session.x64quantprecision"]
         try:
             self._session = self._open()

@@ -1,12 +1,13 @@
-"""Two rewrites that ONNX Runtime needs on x86 without VNNI, where its uint8 * int8 products saturate."""
+"""Rewrites that ONNX Runtime needs on x86 without VNNI, where its uint8 * int8 products saturate."""
 
 from collections.abc import Iterable
 
+import numpy as np
 import onnx_ir as ir
 
 from fxquant.runtime.editor import Declined, NodePass
-from fxquant.runtime.operators import RESHAPING, producer
-from fxquant.runtime.unsigned_codes import UnsignedCodesPass
+from fxquant.runtime.operators import RESHAPING, constant, producer, weight_array
+from fxquant.runtime.unsigned_codes import SHIFT, UnsignedCodesPass
 
 _WEIGHT_OPS = ("DequantizeLinear", "QuantizeLinear", "Identity", "Constant")
 
@@ -18,6 +19,22 @@ class UnsignedProductsPass(UnsignedCodesPass):
         sources = (producer(node.inputs[1], RESHAPING) for node in graph if node.op_type == "MatMul")
         pairs = {producer(node.inputs[0]) for node in sources if node and node.op_type == "DequantizeLinear"}
         return (node for node in super().select(graph) if node in pairs)
+
+
+class UnsignedWeightsPass(NodePass):
+    """MatMulInteger(x, w, a, b) => MatMulInteger(x, w + 128, a, b + 128) in uint8, whose products do not saturate."""
+
+    def select(self, graph: ir.Graph) -> Iterable[ir.Node]:
+        return (node for node in graph if node.op_type == "MatMulInteger")
+
+    def rewrite(self, node: ir.Node) -> None:
+        node.resize_inputs(4)
+        codes, zero_point = weight_array(node.inputs[1]), constant(node.inputs[3]) if node.inputs[3] else np.int8(0)
+        if codes is None or zero_point is None or codes.dtype != np.int8:
+            raise Declined("it has no constant int8 weight")
+        for index, array in ((1, codes), (3, zero_point)):
+            shifted = (array.astype(np.int16) + SHIFT).astype(np.uint8)
+            node.replace_input_with(index, self.editor.constant(f"{node.outputs[0].name}.unsigned{index}", shifted))
 
 
 class UnshareWeightsPass(NodePass):
