@@ -12,6 +12,7 @@ from fxquant.fake_quantize import FakeQuantize
 from fxquant.graph.ops import function_op, multiply_adds
 from fxquant.kinds import PRODUCTS, Kind
 from fxquant.nn.interception import intercept
+from fxquant.nn.stored import StoredWeights
 from fxquant.nn.weights import Operands
 from fxquant.ptq.core.inspection import LayerCall, Survey, intercepting_layers
 from fxquant.ptq.core.recorded_batch import RecordedBatch
@@ -69,8 +70,12 @@ def quantized_share(model: nn.Module, batch: RecordedBatch) -> float:
 
 def weight_sizes(model: nn.Module, batch: RecordedBatch) -> dict[str, float]:
     """Return the MiB that the parameters take in float32, and with each quantized weight at its width."""
-    calls = {call.parameter.data_ptr(): call for call in Survey(model, batch).calls}
-    saved = sum(call.weight.numel() * (4 - _bytes_per_weight(call.quantizer)) for call in calls.values())
+    stored = (x for x in model.modules() if isinstance(x, StoredWeights) and x.weight_fake_quant.calibrated)
+    weights = [(x, each.weight_fake_quant) for each in stored for x in each.parameters(recurse=False) if x.dim() == 2]
+    weights += [
+        (call.parameter, call.quantizer) for call in Survey(model, batch).calls
+    ]  # A tied head has the last word.
+    saved = sum({x.data_ptr(): x.numel() * (4 - _bytes_per_weight(quantizer)) for x, quantizer in weights}.values())
     total = 4 * sum(each.numel() for name, each in model.named_parameters() if "fake_quant" not in name)
     return {"float_weights_mib": total / 2**20, "quantized_weights_mib": max(total - saved, 0) / 2**20}
 

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import nn
 from fxquant.analysis.fragile_operations import LEAST_IMPROVEMENT, find_fragile_operations
 from fxquant.analysis.precision import LayerSettings, fewest_float_layers, with_layers
 from fxquant.analysis.sensitivity import sensitivity
+from fxquant.analysis.stored_weights import costly_modules, stored_errors
 from fxquant.custom_quantizer import Backend, get_config, get_plan
 from fxquant.custom_quantizer.planning.products import ATTENTION_EXCLUDED
 from fxquant.custom_quantizer.preparation import preparation_of
@@ -104,6 +105,20 @@ class PtqJob:
         )
         return outcome if in_float else replace(outcome, warnings=(warning,))
 
+    def spare_stored_weights(self, outcome: Outcome, free: Container[str]) -> Outcome:
+        """Return ``outcome``, or a better one that rounds less in an embedding or a recurrent layer."""
+        if not (found := self.ranks.first(costly_modules(outcome, self.context, free))):
+            return outcome
+        quantized = {op.name for op in get_plan(outcome.model).ops if not op.reason}
+        if all("exclude" in found.get(name, ()) for name in quantized):
+            return outcome
+        better = self._rebuild({**outcome.settings, **found})
+        if not improves(better.errors, outcome.errors, self.plain):
+            return outcome
+        names = ", ".join(map(repr, found))
+        note = f"Most of the error came from {names}, now less rounded. The model had {outcome.errors.snr:.1f} dB."
+        return replace(better, notes=(*outcome.notes, note))
+
     def add_attention(self, outcome: Outcome) -> Outcome:
         """Return ``outcome`` with attention quantized too, if that is asked for, or if it fuses and costs little."""
         if self.quantizes_attention is False:
@@ -123,10 +138,10 @@ class PtqJob:
 
     def rank_layers(self, outcome: Outcome) -> list[str]:
         """Return the names of the layers, from the one that causes the most error down."""
-        costs = sensitivity(
-            outcome.unfitted_model(), self.context.fitting or self.context.sample, progress=self.context.progress
-        )
-        return self.ranks.first(sorted(costs, key=lambda name: -costs[name].errors[None]))
+        model = outcome.unfitted_model()
+        costs = sensitivity(model, self.context.fitting or self.context.sample, progress=self.context.progress)
+        errors = stored_errors(model, self.context) | {name: cost.errors[None] for name, cost in costs.items()}
+        return self.ranks.first(sorted(errors, key=lambda name: -errors[name]))
 
     def limit_drop(
         self, outcome: Outcome, ranking: Sequence[str], evaluate: Callable[[nn.Module], float], max_drop: float

@@ -9,7 +9,7 @@ from torch import nn
 from fxquant.analysis.baseline import remember_float_model
 from fxquant.api.ptq_job import PtqJob
 from fxquant.api.stored_weights import with_stored_weights
-from fxquant.config import Config
+from fxquant.config import STORED_KEYS, Config
 from fxquant.custom_quantizer import Backend, BackendType, get_backend
 from fxquant.custom_quantizer.rules import function_name
 from fxquant.errors import ConfigError
@@ -61,6 +61,7 @@ def quantize(
     if (evaluate is None) != (max_drop is None):
         raise ConfigError("evaluate= and max_drop= go together: a metric, and by how much it may fall.")
     target, settings = get_backend(backend), with_ptq_defaults(config)
+    unset = set(STORED_KEYS) - settings["extra_qconfig_dict"].keys()
     settings = with_stored_weights(settings, model, target)
     quantizes_attention: bool | None = False
     if "attention" in target.rewrites:  # It is added to the fitted model, in the form that the runtime fuses.
@@ -69,7 +70,7 @@ def quantize(
         settings["extra_quantizer_dict"]["exclude_attention"] = True
     job = PtqJob(model, target, settings, STEPS, batches, forward, progress, sync, quantizes_attention)
     first = job.improve(job.spare_head(job.calibrated))
-    outcome = job.protect_fragile_operations(first)
+    outcome = job.spare_stored_weights(job.protect_fragile_operations(first), unset)
     if evaluate is not None and max_drop is not None:
         outcome = job.limit_drop(outcome, job.rank_layers(first), evaluate, max_drop)
     else:

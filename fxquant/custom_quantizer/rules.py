@@ -17,7 +17,7 @@ from fxquant.graph.ops import function_op, qualified_name
 from fxquant.kinds import Kind
 from fxquant.scheme import QuantizeScheme
 
-_STORED_LIMITS = Limits(max_bit=8, blocks=True, fixed=("per_channel", "ties_up", "bounded_pairs"))
+_STORED_LIMITS = Limits(max_bit=8, fixed=("per_channel", "unsigned", "ties_up", "bounded_pairs", "dynamic"))
 _NARROW_TABLE = {"block_size": 32, "symmetry": False}  # What a table of 4 bits or fewer starts from.
 
 
@@ -198,7 +198,9 @@ class Rules:
         changes = {name: x for each in given if isinstance(each, dict) for name, x in each.items()}
         is_narrow = key == "embeddings" and WEIGHT.scheme.updated(changes).bit <= 4
         scheme = WEIGHT.scheme.updated(_NARROW_TABLE | changes if is_narrow else changes)
-        limits = replace(_STORED_LIMITS, blocks=key == "embeddings")
+        limits = _STORED_LIMITS
+        if key == "embeddings" and scheme.block_size:
+            limits = replace(BLOCK_LIMITS, fixed=limits.fixed)
         if remedy := limits.violation(scheme, WEIGHT.scheme):
             raise ConfigError(f"Weights cannot be stored as {scheme}. In {key!r}, set {remedy}.")
         return replace(WEIGHT, scheme=scheme)

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 
 from torch import fx, nn
 
-from fxquant.config import QuantizerSettings
 from fxquant.custom_quantizer.call_sites import FunctionSites
 from fxquant.custom_quantizer.factory import build_stored_quantizer
 from fxquant.custom_quantizer.plan import OpPlan
@@ -37,7 +36,7 @@ def plan_stored(module: nn.Module, path: str, rules: Rules) -> OpPlan | None:
         return OpPlan(path, kind, reason=f"{rules.backend.name} takes no such weights as integers")
     if (settings := rules.stored_settings(path, key)) is None:
         return OpPlan(path, kind, reason=f"the config does not set {key!r}")
-    if reason := rules.exclusion(path) or _obstacle(module, settings):
+    if reason := rules.exclusion(path) or _obstacle(module):
         return OpPlan(path, kind, reason=reason)
     if sum(each.numel() for each in module.parameters()) < _FEWEST_WEIGHTS and not rules.names_with(path, key):
         return OpPlan(path, kind, reason=f"it has fewer than {_FEWEST_WEIGHTS} weights")
@@ -50,16 +49,12 @@ def plan_stored(module: nn.Module, path: str, rules: Rules) -> OpPlan | None:
     )
 
 
-def _obstacle(module: nn.Embedding | nn.RNNBase, settings: QuantizerSettings) -> str | None:
+def _obstacle(module: nn.Embedding | nn.RNNBase) -> str | None:
     if isinstance(module, nn.RNNBase):
         return "ONNX has no LSTM with a projection" if module.proj_size else None
     if module.max_norm is not None:
         return "with max_norm, each call rewrites its rows"
-    if not module.weight.is_floating_point():
-        return "its weight is not float"
-    if (size := settings.scheme.block_size) and module.embedding_dim % size:
-        return f"its rows are no multiple of {size} long"
-    return None
+    return None if module.weight.is_floating_point() else "its weight is not float"
 
 
 def adopt_stored(paths: dict[nn.Module, str], rules: Rules) -> list[StoredWeights]:

@@ -116,6 +116,27 @@ def test_a_tied_table_is_stored_once_though_its_head_is_smoothed(cls, head, tmp_
     assert len(products) == 2 and all("Integer" in each or each.startswith("Q") for each in products)
 
 
+def test_a_table_shares_the_blocks_of_its_head(tmp_path):
+    model = prepared(Net(head="tied"), w_qscheme={"bit": 4, "block_size": 64, "symmetry": False}, weight_only=True)
+    result = deploy(model, tmp_path, tokens(2, 5))
+    assert tables_in(result.onnx) == [ROWS * 64]  # The second block of each row is half empty.
+    assert [x.op_type for x in onnx.load(optimized(result)).graph.node].count("MatMulNBits") == 2
+
+
+def test_a_table_that_causes_most_of_a_large_error_stays_in_float():
+    net, batches = Net().eval(), [tokens() for _ in range(4)]
+    net.table.weight.data[:, 0], net.mix.weight.data[:, 0] = 300, 0
+    config = {"extra_qconfig_dict": {"weight_only": True}}
+    model = fxquant.quantize(net, batches, "onnxruntime", config, progress=False)
+    assert "most of the model's error" in plan_of(model).reason and snr(net(batches[0]), model(batches[0])) > 30
+
+    config["extra_qconfig_dict"]["embeddings"] = True  # What the user asks for gives way only to a metric.
+    assert not plan_of(fxquant.quantize(net, batches, "onnxruntime", config, progress=False)).reason
+    options = {"evaluate": lambda each: min(30, snr(net(batches[0]), each(batches[0]))), "max_drop": 1}
+    model = fxquant.quantize(net, batches, "onnxruntime", config, progress=False, **options)
+    assert [op.name for op in fxquant.get_plan(model).float_ops] == ["table"]
+
+
 @given(
     st.sampled_from([{}, {"per_channel": False}, {"symmetry": False}, {"bit": 4, "block_size": 32}]),
     st.sampled_from(["MinMaxObserver", "MSEObserver"]),
@@ -171,7 +192,6 @@ def test_the_gradient_is_that_of_the_float_table(options):
     ("net", "options", "reason"),
     [
         (lambda: Net(nn.Embedding(ROWS, WIDTH, max_norm=1.0)), {}, "max_norm"),
-        (Net, {"scheme": {"block_size": 64}}, "multiple of 64"),
         (Net, {"layers": {"table": {"embeddings": False}}}, "does not set"),
         (Net, {"layers": {nn.Embedding: {"exclude": "it matters"}}}, "it matters"),
         (lambda: Net(head="tied"), {"layers": {"head": {"exclude": True}}}, "tied to 'head'"),

@@ -8,6 +8,7 @@ read from there.
 """
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,10 @@ import onnx_ir as ir
 
 from fxquant.deploy.markers import LOOKUP, STORED_DOMAIN
 from fxquant.deploy.passes.base import MarkerPass
+from fxquant.deploy.passes.nbits import pack, stored_bits
 from fxquant.nn.stored import StoredMatrix
 from fxquant.runtime.operators import operand
+from fxquant.scheme import Grid
 
 # Keys in the metadata of nodes, by which verification finds a lookup. Each holds the table's name.
 TAKES_IDS, GIVES_ROWS = "fxquant.ids", "fxquant.rows"
@@ -43,37 +46,32 @@ class LookupPass(MarkerPass):
     def _by_row(self, table: StoredMatrix) -> ir.Value:
         rows = self._float(self._gather("codes", table.codes.numpy()))
         if table.zero_point.any():
-            rows = self._add(
-                "Sub", rows, self._column(self._float(self._gather("zero_point", table.zero_point.numpy()[:, 0])))
-            )
+            zero_point = self._float(self._gather("zero_point", table.zero_point.numpy()[:, 0]))
+            rows = self._add("Sub", rows, self._column(zero_point))
         return self._add("Mul", rows, self._column(self._gather("scale", table.scale.numpy()[:, 0])))
 
     def _in_blocks(self, table: StoredMatrix) -> ir.Value:
-        (count, blocks), size = table.scale.shape, table.block_size
-        bits = 4 if table.quant_max - table.quant_min < 16 and size % 2 == 0 else 8
-        shift = 2 ** (bits - 1) * (table.quant_min < 0)
-        codes, zero_points = ((x.numpy() + np.int16(shift)).astype(np.uint8) for x in (table.codes, table.zero_point))
-        length = codes.shape[1]
-        codes = np.pad(codes, [(0, 0), (0, -length % size)], constant_values=shift)
-        rows = self._reshaped(self._unpacked("codes", codes.reshape(count, blocks, size), bits), blocks, size)
-        if table.zero_point.any():
-            padded = blocks + blocks % 2 * (bits == 4)
-            zero_point = self._reshaped(self._unpacked("zero_point", zero_points, bits), padded, 1)
-            rows = self._add("Sub", rows, self._first(zero_point, blocks, padded, axis=-2))
-        elif shift:
-            rows = self._add("Sub", rows, self._constant("zero_point", np.float32(shift)))
-        rows = self._add("Mul", rows, self._column(self._gather("scale", table.scale.numpy())))
+        blocks, length, size = table.scale.shape[1], table.codes.shape[1], table.block_size
+        zero_point = table.zero_point.float()
+        grid = Grid(table.scale, zero_point, table.quant_min, table.quant_max, 1, block_size=size, length=length)
+        packed, bits = pack(grid, replace(table, column_scale=None).values()), stored_bits(grid)
+        rows = self._reshaped(self._unpacked("codes", packed.codes, bits), blocks, size)
+        if packed.zero_point is None:
+            shift = self._constant("zero_point", np.array(2 ** (bits - 1), np.float32))
+        else:
+            padded = packed.zero_point.shape[1] * 8 // bits
+            shift = self._reshaped(self._unpacked("zero_point", packed.zero_point, bits), padded, 1)
+            shift = self._first(shift, blocks, padded, axis=-2)
+        rows = self._add("Mul", self._add("Sub", rows, shift), self._column(self._gather("scale", packed.scale)))
         return self._first(self._reshaped(rows, blocks * size), length, blocks * size, axis=-1)
 
-    def _unpacked(self, part: str, codes: np.ndarray, bits: int) -> ir.Value:
-        """Store unsigned codes of ``bits`` bits, and return their gathered rows in float."""
+    def _unpacked(self, part: str, packed: np.ndarray, bits: int) -> ir.Value:
+        """Return in float the gathered rows of unsigned codes that have ``bits`` bits each."""
+        rows = self._gather(part, packed)
         if bits == 8:
-            return self._float(self._gather(part, codes))
-        codes = np.pad(codes, [(0, 0)] * (codes.ndim - 1) + [(0, codes.shape[-1] % 2)])
-        packed = self._gather(part, codes[..., 0::2] | codes[..., 1::2] << 4)
-        return self._add(
-            "Gather", self.editor.constant("nibble_pairs", _PAIRS), self._add("Cast", packed, to=ir.DataType.INT32)
-        )
+            return self._float(rows)
+        indices = self._add("Cast", rows, to=ir.DataType.INT32)
+        return self._add("Gather", self.editor.constant("nibble_pairs", _PAIRS), indices)
 
     def _gather(self, part: str, array: np.ndarray) -> ir.Value:
         """Return the rows of ``array`` that the lookup takes."""
