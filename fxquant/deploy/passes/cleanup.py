@@ -11,6 +11,7 @@ from fxquant.deploy.markers import MarkedModel, Marker, rounds_alike
 from fxquant.deploy.passes.attention import AttentionPass
 from fxquant.deploy.passes.base import MarkerPass
 from fxquant.deploy.passes.dla import DlaPass
+from fxquant.deploy.passes.grouped_keys import GroupedKeysPass
 from fxquant.deploy.passes.merged_heads import MergedHeadsPass
 from fxquant.deploy.passes.residual_sums import ResidualSumsPass
 from fxquant.deploy.passes.smoothing import SmoothingPass
@@ -20,7 +21,7 @@ from fxquant.runtime.operators import activations
 
 REWRITES: dict[str, Callable[[list[Marker]], ir.passes.PassBase]] = {
     "attention": AttentionPass,
-    "attention_operator": lambda _: MergedHeadsPass(),
+    "attention_operator": lambda _: ir.passes.Sequential(GroupedKeysPass(), MergedHeadsPass()),
     "residual_sums": lambda _: ResidualSumsPass(),
     "dla": lambda _: DlaPass(),
 }

@@ -34,6 +34,7 @@ from fxquant.utils.logger import logger
 from fxquant.utils.modules import unwrap
 
 _FILES_KEY = "fxquant.generation_files"
+_OPSET = 23  # It has operators for RMS norm and rotary embeddings.
 # What a batch may hold for training or calibration, and generation makes for itself.
 _NO_PROMPT = {"labels", "position_ids", "decoder_input_ids", "decoder_attention_mask"}
 
@@ -173,6 +174,7 @@ def _export(step: Step, example: tuple[Tensor, ...]) -> tuple[ir.Model, _Traced]
         call,
         output_names=list(step.outputs()),
         dynamic_axes=dynamic_axes(step),
+        default_opset=_OPSET,
         in_float_for=None if backends_in(step) else ONNXRUNTIME,
     )
     graph = qdq_graph(export.marked, ONNXRUNTIME)
