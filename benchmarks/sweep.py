@@ -162,6 +162,8 @@ def check_quantize(name, backend, export=True):
     if ours < theirs - 1:  # On four examples, chance alone moves the difference by 2 dB.
         ours, theirs = levels([others_like(inputs) for _ in range(24)])
     exported = deploy(model, quantized, inputs, seeded(quantized, inputs), backend)[0] if export else "not tried"
+    if export and backend.lower() == "onnxruntime" and hasattr(model, "generate"):
+        exported += f"; with a cache: {deploy_with_cache(quantized, inputs)}"
     return f"{seconds:.0f}", f"{ours:.1f}", f"{theirs:.1f}", exported
 
 
@@ -179,6 +181,14 @@ def deploy(model, prepared, inputs, simulated, backend="tensorrt"):
                 return "float does not either", math.nan
             return f"FAILS: {str(error)[:300]!r}", math.nan
     return "yes", snr(simulated, floats([torch.from_numpy(each) for each in outputs.values()]))
+
+
+def deploy_with_cache(quantized, inputs):
+    from fxquant.integrations.transformers import export_for_generation
+
+    with tempfile.TemporaryDirectory() as folder:
+        decoding = export_for_generation(quantized, {quantized.main_input_name: inputs[0]}, folder).decoding
+    return f"{decoding.same} of {decoding.tokens} tokens"
 
 
 def training_cells(name, export):

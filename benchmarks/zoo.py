@@ -29,14 +29,25 @@ NAMES = [
     *(f"torchvision:{name}" for names in TORCHVISION.values() for name in names.split()),
     *(f"timm:{name}" for name in TIMM),
     *(f"transformers:{name}" for name in ("bert", "vit", "resnet")),
+    *(f"text:{name}" for name in ("gpt2", "gpt_neox", "llama", "opt", "qwen3", "bart", "t5")),
+    *(f"speech:{name}" for name in ("wav2vec2", "whisper")),
+    *(f"recurrent:{name}" for name in ("LSTM", "GRU")),
 ]
 _SIZES = {"inception_v3": 299, "maxvit_t": 224, "vit_b_32": 224}
+_SMALL = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 128}
+_TOKENS = {"vocab_size": 500, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "use_cache": False}
+_TWO_STACKS = {"d_model": 64, "decoder_start_token_id": 1} | {
+    f"{stack}_{name}": size
+    for stack in ("encoder", "decoder")
+    for name, size in (("layers", 2), ("attention_heads", 2), ("ffn_dim", 128))
+}
 _CLIPS = {"s3d": (16, 224, 224), "mvit_v2_s": (16, 224, 224)}
 
 
 def build(name):
     source, name = name.split(":")
-    model, *inputs = {"torchvision": _torchvision, "timm": _timm, "transformers": _transformers}[source](name)
+    builders = {"torchvision": _torchvision, "timm": _timm, "transformers": _transformers}
+    model, *inputs = (builders | {"text": _text, "speech": _speech, "recurrent": _recurrent})[source](name)
     return model.eval(), inputs[0], inputs[-1]
 
 
@@ -74,13 +85,58 @@ def _timm(name):
 def _transformers(name):
     import transformers
 
-    small = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 128}
     if name == "bert":
-        model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=500, **small))
-        return model, (torch.randint(500, (2, 32)), (torch.arange(32) < torch.tensor([[32], [20]])).long())
+        model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=500, **_SMALL))
+        return model, _padded_tokens()
     if name == "vit":
-        model = transformers.ViTForImageClassification(transformers.ViTConfig(image_size=64, **small))
+        model = transformers.ViTForImageClassification(transformers.ViTConfig(image_size=64, **_SMALL))
     else:
         config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[32, 64], depths=[1, 2])
         model = transformers.ResNetForImageClassification(config)
     return model, (torch.randn(2, 3, 64, 64),)
+
+
+def _padded_tokens():
+    return torch.randint(500, (2, 32)), (torch.arange(32) < torch.tensor([[32], [20]])).long()
+
+
+def _text(name):
+    import transformers
+
+    sizes = {
+        "bart": _TWO_STACKS,
+        "t5": {"d_model": 64, "d_kv": 32, "d_ff": 128, "num_layers": 2, "num_heads": 2, "decoder_start_token_id": 0},
+        "llama": _SMALL | {"num_key_value_heads": 1},
+        "qwen3": _SMALL | {"num_key_value_heads": 1, "head_dim": 32},
+        "opt": _SMALL | {"ffn_dim": 128},
+    }
+    config = transformers.AutoConfig.for_model(name, **sizes.get(name, _SMALL), **_TOKENS)
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM.from_config(config), (*_padded_tokens(), torch.randint(500, (2, 8)))
+    return transformers.AutoModelForCausalLM.from_config(config), _padded_tokens()
+
+
+def _speech(name):
+    import transformers
+
+    if name == "whisper":
+        config = transformers.WhisperConfig(max_source_positions=32, **_TWO_STACKS, **_TOKENS)
+        inputs = torch.randn(2, 80, 64), None, torch.randint(500, (2, 8))
+        return transformers.WhisperForConditionalGeneration(config), inputs
+    # Its masks in training come from numpy's random numbers, which the sweep does not seed.
+    config = transformers.Wav2Vec2Config(conv_dim=[32] * 7, mask_time_prob=0.0, layerdrop=0.0, **_SMALL)
+    return transformers.Wav2Vec2ForCTC(config), (torch.randn(2, 8000),)
+
+
+class _Tagger(torch.nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.embedding, self.head = torch.nn.Embedding(500, 64), torch.nn.Linear(128, 10)
+        self.recurrent = kind(64, 64, num_layers=2, batch_first=True, bidirectional=True)
+
+    def forward(self, tokens):
+        return self.head(self.recurrent(self.embedding(tokens))[0])
+
+
+def _recurrent(name):
+    return _Tagger(getattr(torch.nn, name)), (torch.randint(500, (2, 32)),)

@@ -109,7 +109,7 @@ def export_for_generation(
         graphs[step.file], each = _export(step, examples[step.file])
         traced.append(each)
 
-    with staged(target, replacing=_earlier_files(target)) as folder:
+    with staged(target, replacing=generation_files(target)) as folder:
         notes = tuple(_write_configs(folder, model, tokenizer, rehearsal))
         data = f"{traced[0].step.file}_data"  # Optimum downloads a file of this name along with the model.
         names = sorted([*(file.name for file in folder.iterdir()), *graphs, data])
@@ -181,8 +181,8 @@ def _export(step: Step, example: tuple[Tensor, ...]) -> tuple[ir.Model, _Traced]
     return graph, _Traced(step, call, export.assumed)
 
 
-def _earlier_files(folder: Path) -> Iterator[str]:
-    """Yield the names of the files that an earlier export lists as its own."""
+def generation_files(folder: Path) -> Iterator[str]:
+    """Yield the names of the files that an export into ``folder`` lists as its own."""
     for path in (folder / step.file for step in STEPS):
         try:
             entries = load_model(path, external_weights=False).metadata_props
@@ -203,6 +203,7 @@ def _write_configs(
         yield f"The files compute in float32 and the model in {model.dtype}, so its own text may differ from theirs."
     config = copy.deepcopy(model.config)
     config.dtype = torch.float32
+    vars(config).pop("quantization_config", None)  # It describes a checkpoint.
     config.to_json_file(folder / "config.json")
     model.generation_config.to_json_file(folder / "generation_config.json")
     if tokenizer is not None:
