@@ -26,6 +26,10 @@ STACKS = {"vocab_size": 80, "d_model": 64, "decoder_start_token_id": 1, "init_st
     for stack in ("encoder", "decoder")
     for name, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 64))
 }
+LONGROPE = {"rope_type": "longrope", "original_max_position_embeddings": 512, "factor": 4.0} | {
+    "short_factor": [1.0] * 16,
+    "long_factor": [2.0] * 16,
+}
 FLOAT_ATTENTION = {"extra_quantizer_dict": {"exclude_attention": True}}
 
 
@@ -100,8 +104,10 @@ def test_a_float_decoder_replaces_earlier_files_only_if_it_verifies(tmp_path, mo
 
     monkeypatch.setattr(generation, "_export", once)
     (tmp_path / "notes.txt").write_text("mine")
-    tokenizer = transformers.BertTokenizer(vocab={"[UNK]": 0})
+    tokenizer = transformers.BertTokenizer(vocab={"[UNK]": 0}, extra_special_tokens=["<a>"])
     export_for_generation(model, text(), tmp_path, tokenizer=tokenizer)
+    assert "extra_special_tokens" not in (tmp_path / "tokenizer_config.json").read_text()  # Version 4 fails on a list.
+    assert "<a>" in transformers.AutoTokenizer.from_pretrained(tmp_path).all_special_tokens
     check_in_genai(model, tmp_path)
     graph = onnx.load(tmp_path / "model.onnx").graph
     (attention,) = (node for node in graph.node if node.op_type == "Attention")
@@ -114,7 +120,8 @@ def test_a_float_decoder_replaces_earlier_files_only_if_it_verifies(tmp_path, mo
             llama(num_key_value_heads=1, **TOKENS), text(), tmp_path
         )  # It gets the first one's graph.
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
-    export_for_generation(model, text(), tmp_path, verify=False)
+    model.generation_config.suppress_tokens = [3]
+    assert "suppress_tokens" in export_for_generation(model, text(), tmp_path, verify=False).notes[0]
     assert {file.name for file in before.keys() - {*tmp_path.iterdir()}} == {"tokenizer.json", "tokenizer_config.json"}
 
 
@@ -173,7 +180,7 @@ def test_other_decoders_with_all_logits(kind, options, tmp_path):
 def test_the_manual(tmp_path, monkeypatch):
     load_runtime("onnxruntime")
     monkeypatch.chdir(tmp_path)
-    names = {"texts": [each for each in (ROOT / "docs/generation.md").read_text("utf-8").split("\n\n")[1:12:3]]}
+    names = {"texts": (ROOT / "docs/generation.md").read_text("utf-8").split("\n\n")[1:12:3]}
     for sample in blocks(ROOT / "docs/generation.md", "python"):
         exec(sample, names)
     assert json.loads(Path("t5/config.json").read_text())["model_type"] == "t5"
@@ -216,7 +223,8 @@ def with_own_rule():
     ("make", "example", "message"),
     [
         (lambda: decoder("mistral", num_key_value_heads=1, sliding_window=64), text(), "window of 64 tokens"),
-        (lambda: decoder("mamba"), text(), "cache"),
+        (lambda: decoder("mamba"), text(), "LinearAttentionLayer in its cache"),
+        (lambda: llama(rope_parameters=LONGROPE), text(), "inv_freq' from call to call"),
         (with_own_rule, text(), "generate does more"),
         (lambda: quantized(llama(), backend="tensorrt"), text(), "prepared for Tensorrt"),
         (lambda: llama().model, text(), "no model of transformers that generates"),

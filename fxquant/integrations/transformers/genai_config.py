@@ -1,6 +1,7 @@
 """The file by which onnxruntime-genai runs a decoder."""
 
 import json
+import re
 from pathlib import Path
 
 from transformers import PreTrainedModel
@@ -18,7 +19,10 @@ _SEARCH = {
     "repetition_penalty": 1.0,
     "length_penalty": 1.0,
     "no_repeat_ngram_size": 0,
+    "min_length": 0,
 }
+# What is written elsewhere in the file, is the caller's to set, or has no effect on the choice of a token.
+_NO_RULE = re.compile(r"(bos|eos|pad)_token_id|max_(length|new_tokens)|.*cache.*|output_.*|return_.*|_.*|.*_version")
 
 
 def genai_obstacle(model: PreTrainedModel, empty: Tensors) -> str | None:
@@ -28,6 +32,14 @@ def genai_obstacle(model: PreTrainedModel, empty: Tensors) -> str | None:
     if not getattr(model.config, "max_position_embeddings", None):
         return "its config has no max_position_embeddings"
     return "its generation config has no eos_token_id" if model.generation_config.eos_token_id is None else None
+
+
+def unknown_settings(model: PreTrainedModel) -> list[str]:
+    """Return the rules of the model's generation config that the file does not hold."""
+    settings = model.generation_config.to_diff_dict()
+    return sorted(
+        name for name, value in settings.items() if value and not (name in _SEARCH or _NO_RULE.fullmatch(name))
+    )
 
 
 def write_genai_config(folder: Path, step: CausalStep, empty: Tensors, vocabulary: int) -> None:

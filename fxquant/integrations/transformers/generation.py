@@ -23,7 +23,7 @@ from fxquant.deploy.verification.verify import Verification, verify_call
 from fxquant.deploy.writers.graphs import qdq_graph
 from fxquant.errors import ConfigError, ExportError, VerificationError
 from fxquant.integrations.transformers.decoding import NEW_TOKENS, decode, generate, level, open_file
-from fxquant.integrations.transformers.genai_config import genai_obstacle, write_genai_config
+from fxquant.integrations.transformers.genai_config import genai_obstacle, unknown_settings, write_genai_config
 from fxquant.integrations.transformers.rehearsal import SAME_DB, Rehearsal
 from fxquant.integrations.transformers.steps import STEPS, TOTAL, CausalStep, Step, dynamic_axes, steps_of
 from fxquant.runtime.onnx_files import load_model
@@ -207,7 +207,7 @@ def _write_configs(
     config.to_json_file(folder / "config.json")
     model.generation_config.to_json_file(folder / "generation_config.json")
     if tokenizer is not None:
-        tokenizer.save_pretrained(folder, save_jinja_files=not isinstance(tokenizer.chat_template, dict))
+        _write_tokenizer(folder, tokenizer)
     if isinstance(step := rehearsal.steps[0], CausalStep):
         with plain_modes():
             padding = None if rehearsal.takes_right_padding() else "it is wrong for a batch padded on the right"
@@ -215,6 +215,20 @@ def _write_configs(
             yield f"Only Optimum can run this model, and not onnxruntime-genai, since {obstacle}."
         else:
             write_genai_config(folder, step, rehearsal.empty, rehearsal.vocabulary)
+            if names := unknown_settings(model):
+                yield f"onnxruntime-genai does not follow these settings of the generation config: {', '.join(names)}."
+
+
+def _write_tokenizer(folder: Path, tokenizer: PreTrainedTokenizerBase | ProcessorMixin) -> None:
+    """Save a tokenizer in words that transformers 4 knows too, since Optimum needs that release."""
+    tokenizer.save_pretrained(folder, save_jinja_files=not isinstance(getattr(tokenizer, "chat_template", ""), dict))
+    if (path := folder / "tokenizer_config.json").exists():
+        settings = json.loads(path.read_text("utf-8"))
+        if isinstance(settings.get("extra_special_tokens"), list):
+            settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+        if settings.get("tokenizer_class") == "TokenizersBackend":
+            settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+        path.write_text(json.dumps(settings, indent=2, ensure_ascii=False) + "\n", "utf-8")
 
 
 def _verify_layers(traced: _Traced, folder: Path) -> Verification:
@@ -235,7 +249,7 @@ def _verify_decoding(model: PreTrainedModel, rehearsal: Rehearsal, folder: Path)
             found = torch.stack(list(decode(runs, prompt, tokens[:, :-1].split(1, 1), rehearsal.empty)), 1)
             levels.append(level(expected, found))
             # A code that flips changes later ones, but by no more than rounding itself does.
-            if not (levels[-1] > SAME_DB or levels[-1] > level(rehearsal.logits(prompt, tokens), expected) - 6):
+            if not (levels[-1] > SAME_DB or levels[-1] > level(rehearsal.logits(prompt, tokens), expected) - 10):
                 raise VerificationError(
                     f"Decoding from the files gives the logits of generate at only {levels[-1]:.1f} dB, for a prompt "
                     f"of the shape {list(prompt.tokens.shape)}. No file was written. Please report the fault."

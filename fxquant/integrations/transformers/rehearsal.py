@@ -73,15 +73,13 @@ def _checked_layers(model: PreTrainedModel, cache: object) -> list[DynamicLayer]
     cache = cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
     if type(cache) is not DynamicCache:
         raise ExportError(f"{name} keeps no cache of keys and values, which generation loops need. {_REMEDY}")
+    for layer in cache.layers:
+        if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
+            raise ExportError(f"{name} has a {type(layer).__name__} in its cache, which cannot be exported. {_REMEDY}")
     windows = [layer.sliding_window for layer in cache.layers if layer.is_sliding]
     windows += [config.window_size] if "local" in getattr(config, "attention_layers", ()) else []  # GPT-Neo's.
     if windows and min(windows) < getattr(config, "max_position_embeddings", torch.inf):
         raise ExportError(
             f"{name} attends within a window of {min(windows)} tokens, and such a cache cannot be exported. {_REMEDY}"
         )
-    # Whisper's cache has as many layers as its encoder.
-    layers = [layer for layer in cache.layers if getattr(layer, "is_initialized", True)]
-    for layer in layers:
-        if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
-            raise ExportError(f"{name} has a {type(layer).__name__} in its cache, which cannot be exported. {_REMEDY}")
-    return layers
+    return [layer for layer in cache.layers if layer.is_initialized]  # Whisper's has as many as its encoder.
