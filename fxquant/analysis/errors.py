@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fxquant.analysis.baseline import Baseline
 from fxquant.analysis.sensitivity import at_width, layer_costs
+from fxquant.nn.stored import stored_modules
 from fxquant.ptq.calibration import Forward
 from fxquant.ptq.core.inspection import RunningProduct, intercepting_products, require_quantizing, unrounded_activations
 from fxquant.ptq.core.sample import Sample
@@ -101,4 +102,7 @@ def layer_errors(
     total = sum(cost.errors[None] for cost in costs.values()) or 1.0
     errors = {name: costs[name].errors[None] for name in alone}
     layers = (LayerError(name, alone[name], accumulated[name], e / total, decibels(e)) for name, e in errors.items())
-    return LayerErrors(tuple(layers), output, baseline.notes)
+    notes = baseline.notes
+    if names := ", ".join(repr(each.owner) for each in stored_modules(model)):
+        notes += (f"The accumulated errors include the rounding in {names}, and the shares leave it out.",)
+    return LayerErrors(tuple(layers), output, notes)

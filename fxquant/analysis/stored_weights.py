@@ -8,7 +8,7 @@ from fxquant.analysis.precision import LayerSettings
 from fxquant.custom_quantizer.preparation import preparation_of
 from fxquant.nn.interception import overriding
 from fxquant.nn.recurrent import QuantizedRecurrent
-from fxquant.nn.stored import StoredWeights
+from fxquant.nn.stored import stored_modules
 from fxquant.ptq.core.steps import Context, Outcome, mean_error
 
 # Below these levels a model gives up the speed of an integer LSTM, and the size of a module's codes.
@@ -17,7 +17,7 @@ _SLOWER_DB, _LARGER_DB = 30, 20
 
 def stored_errors(model: nn.Module, context: Context) -> dict[str, float]:
     """Return by how much the model's relative squared error falls with each such module in float."""
-    if not (modules := _in_use(model)) or not (errors := context.measure(model)).by_output:
+    if not (modules := stored_modules(model)) or not (errors := context.measure(model)).by_output:
         return {}
     return {x.owner: mean_error(errors) - _error_with(model, context, x, "rounds", lambda: False) for x in modules}
 
@@ -25,11 +25,11 @@ def stored_errors(model: nn.Module, context: Context) -> dict[str, float]:
 def costly_modules(outcome: Outcome, context: Context, free: Container[str]) -> LayerSettings:
     """Return settings for the modules that cause most of a large error, if their key is ``free`` to be chosen."""
     level, found = outcome.errors.snr, dict[str, dict[str, object]]()
-    if not (level < _SLOWER_DB and _in_use(outcome.model)):
+    if not (level < _SLOWER_DB and stored_modules(outcome.model)):
         return found
     model = outcome.unfitted_model()  # Fitted layers count on the errors before them.
     rules, half = preparation_of(model).rules, mean_error(context.measure(model)) / 2
-    for module in _in_use(model):
+    for module in stored_modules(model):
         is_recurrent = isinstance(module, QuantizedRecurrent)
         if ("recurrent" if is_recurrent else "embeddings") not in free or rules.names(module.owner):
             continue
@@ -38,10 +38,6 @@ def costly_modules(outcome: Outcome, context: Context, free: Container[str]) -> 
         elif level < _LARGER_DB and _error_with(model, context, module, "rounds", lambda: False) < half:
             found[module.owner] = {"exclude": "it causes most of the model's error"}
     return found
-
-
-def _in_use(model: nn.Module) -> list[StoredWeights]:
-    return [each for each in model.modules() if isinstance(each, StoredWeights) and each.weight_fake_quant.calibrated]
 
 
 def _error_with(model: nn.Module, context: Context, module: nn.Module, attribute: str, value: object) -> float:

@@ -12,7 +12,7 @@ from fxquant.fake_quantize import FakeQuantize
 from fxquant.graph.ops import function_op, multiply_adds
 from fxquant.kinds import PRODUCTS, Kind
 from fxquant.nn.interception import intercept
-from fxquant.nn.stored import StoredWeights
+from fxquant.nn.stored import stored_modules
 from fxquant.nn.weights import Operands
 from fxquant.ptq.core.inspection import LayerCall, Survey, intercepting_layers
 from fxquant.ptq.core.recorded_batch import RecordedBatch
@@ -70,7 +70,7 @@ def quantized_share(model: nn.Module, batch: RecordedBatch) -> float:
 
 def weight_sizes(model: nn.Module, batch: RecordedBatch) -> dict[str, float]:
     """Return the MiB that the parameters take in float32, and with each quantized weight at its width."""
-    stored = (x for x in model.modules() if isinstance(x, StoredWeights) and x.weight_fake_quant.calibrated)
+    stored = stored_modules(model)
     weights = [(x, each.weight_fake_quant) for each in stored for x in each.parameters(recurse=False) if x.dim() == 2]
     weights += [
         (call.parameter, call.quantizer) for call in Survey(model, batch).calls

@@ -85,6 +85,11 @@ class StoredWeights(nn.Module):
         return QuantizedWeights(quantizer, 0, 0, self.owner).quantize_operands(rows, None, None)
 
 
+def stored_modules(model: nn.Module) -> list[StoredWeights]:
+    """Return the quantized embeddings and recurrent layers that ``model`` has called."""
+    return [each for each in model.modules() if isinstance(each, StoredWeights) and each.weight_fake_quant.calibrated]
+
+
 def tracking_copy(quantizer: FakeQuantize, rows: Tensor) -> FakeQuantize:
     """Return a tracking quantizer for ``rows``, however many they are. Its calls leave ``quantizer`` as it is."""
     count = len(rows) * math.ceil(rows.shape[1] / (quantizer.scheme.block_size or rows.shape[1]))

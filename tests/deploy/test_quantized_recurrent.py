@@ -33,9 +33,19 @@ class Doubling(nn.LSTM):
         return 2 * y, hidden
 
 
-def prepared(rnn, backend="onnxruntime", **settings):
+class WithHead(Wrapped):
+    def __init__(self, rnn):
+        super().__init__(rnn)
+        self.head = nn.Linear(24 * (1 + rnn.bidirectional), 8)
+
+    def forward(self, x):
+        y, hidden = self.rnn(x, None)
+        return y, hidden, self.head(y)
+
+
+def prepared(rnn, backend="onnxruntime", wrapper=Wrapped, **settings):
     config = {"layers": {"rnn": {"recurrent": True} | settings}}
-    return calibrated_on(Wrapped(rnn), {"x": torch.randn(4, 4, 16)}, backend=backend, config=config)
+    return calibrated_on(wrapper(rnn), {"x": torch.randn(4, 4, 16)}, backend=backend, config=config)
 
 
 def operators(path):
@@ -70,12 +80,12 @@ def test_the_simulation_is_the_runtimes_integer_lstm(tmp_path):
 )
 def test_weights_alone_are_expanded_once(build, backend, settings, tmp_path):
     pytest.importorskip(backend)
-    model, x = prepared(rnn := build(), backend, **settings), torch.randn(7, 2, 16)
+    model, x = prepared(rnn := build(), backend, WithHead, **settings), torch.randn(7, 2, 16)
     result = deploy(model, tmp_path, torch.randn(3, 5, 16), dynamic_axes=AXES)
     stored = [each for each in onnx.load(result.onnx).graph.initializer if each.name.endswith(".codes")]
     assert len(stored) == 2 * rnn.num_layers and "Cast" not in operators(optimized(result))
     found = create_runner(result.deploy_model or result.onnx, backend).run({"x": x.numpy()})
-    assert_same(model(x), [torch.from_numpy(each) for each in found.values()], 80)
+    assert_same(model(x)[:2], [torch.from_numpy(each) for each in found.values()][:-1], 80)
     assert 35 < snr(rnn(x, None)[0], model(x)[0]) < 70
 
 

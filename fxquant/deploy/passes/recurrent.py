@@ -1,10 +1,11 @@
 """Writes the weights of quantized recurrent layers.
 
-    Matrix                       =>  Cast(codes) * scale        which a runtime computes once, when it loads the file
+    Matrix                       =>  Round(Cast(codes)) * scale        which a runtime computes once, when it loads
     LSTM(x, Matrix, Matrix, ..)  =>  DynamicQuantizeLSTM(x, codes^T, codes^T, .., scales)        if it rounds its inputs
     Result(y)                    =>  y                          under a name by which verification finds it
 
-A DequantizeLinear would be computed in each run, and would keep ONNX Runtime from packing the weights.
+A DequantizeLinear would be computed in each run, and would keep ONNX Runtime from packing the weights. The Round
+changes no value. Without it OpenVINO keeps the codes of a quantized model, and its recurrent kernels then fail to load.
 """
 
 from collections.abc import Iterable
@@ -41,6 +42,7 @@ class RecurrentPass(MarkerPass):
             return
         codes, scale, zero_point = self._arrays(node)
         x = add(node, f"{name}_float", "Cast", self.editor.constant(name + CODES, codes), to=ir.DataType.FLOAT)
+        x = add(node, f"{name}_whole", "Round", x)
         if zero_point.any():
             shift = self.editor.constant(name + ZERO_POINT, zero_point[..., None].astype(np.float32))
             x = add(node, f"{name}_steps", "Sub", x, shift)

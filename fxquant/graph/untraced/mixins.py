@@ -121,8 +121,12 @@ class OwnRounding(nn.Module):
     """Mixed into a quantized embedding or recurrent layer, whose inner products are none of the calling code's."""
 
     def forward(self, *args: object, **kwargs: object) -> object:
-        with paused():
-            return super().forward(*args, **kwargs)
+        return uncompiled(_forward_paused)(self, *args, **kwargs)
+
+
+def _forward_paused(module: OwnRounding, /, *args: object, **kwargs: object) -> object:
+    with paused():
+        return super(OwnRounding, module).forward(*args, **kwargs)
 
 
 class FloatLayer(nn.Module):
