@@ -19,6 +19,7 @@ _NAMES = {
     "analysis": "layer_errors sensitivity",
     "api.int8": "Int8Module convert_to_int8",
     "api.pickles": "to_float unpickle_model",
+    "api.presets": "int4_config",
     "api.report": "report",
     "api.runners": "create_runner",
     "api.mixed_precision": "choose_bits",

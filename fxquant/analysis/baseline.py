@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from fxquant.nn.weights import Operands
+from fxquant.ptq.column_scales import repeat_column_scales
 from fxquant.ptq.core.inspection import LayerCall, Survey, base_of, in_float
 from fxquant.ptq.core.recorded_batch import RecordedBatch, is_same_result
 from fxquant.utils.modules import copy_model, evaluating, unwrap
@@ -77,6 +78,7 @@ def _with_weights_of(float_model: nn.Module, model: nn.Module, batch: RecordedBa
         for name, tensor in reference.state_dict().items():
             if torch.is_tensor(tensor) and name in own and own[name].shape == tensor.shape:
                 own[name].copy_(tensor)
+        repeat_column_scales(restored, batch)
         exact = snapshot(float_tensors(batch.run(reference)))
         with in_float(restored):
             return restored if is_same_result([(exact, batch.run(restored))]) else None

@@ -13,12 +13,13 @@ from dataclasses import dataclass
 from torch import nn
 
 from fxquant.analysis.sensitivity import LayerCost, sensitivity
+from fxquant.custom_quantizer import get_plan
 from fxquant.custom_quantizer.call_sites import Site
 from fxquant.custom_quantizer.planning.graphs import operation_name
 from fxquant.custom_quantizer.preparation import preparation_of
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.graph.sync.install import regions_of
-from fxquant.kinds import Kind
+from fxquant.kinds import PRODUCTS, Kind
 from fxquant.nn.weights import Operands
 from fxquant.ptq.core.inspection import LayerCall, Survey, intercepting_layers, unrounded_activations
 from fxquant.ptq.core.sample import Sample
@@ -45,6 +46,9 @@ def find_fragile_operations(model: nn.Module, context: Context) -> dict[str, str
 
     The model must still have its float weights.
     """
+    tensors = [each for op in get_plan(model).ops if op.kind in PRODUCTS for each in (op.weight, op.activation) if each]
+    if tensors and all(each.scheme.block_size for each in tensors):
+        return {}  # A block has a range of its own, which no other values can spoil.
     batch = (context.fitting or context.sample).batches[0]
     costs = sensitivity(model, Sample([batch]), progress=False)
     little = _LITTLE_WORK * sum(cost.work for cost in costs.values())

@@ -81,6 +81,7 @@ def weight_sizes(model: nn.Module, batch: RecordedBatch) -> dict[str, float]:
 
 
 def _bytes_per_weight(quantizer: FakeQuantize) -> float:
-    """Return the size of a code. A format with blocks of its own stores a byte for the scale of each."""
-    block_size = quantizer.scheme.format.block_size
-    return quantizer.bitwidth / 8 + (1 / block_size if block_size else 0)
+    """Return the size of a code, with its share of its block's scale and zero point."""
+    scheme = quantizer.scheme
+    for_block = 1 if scheme.format.block_size else 4 + scheme.bit / 8 * (not scheme.symmetry)
+    return scheme.bit / 8 + (for_block / scheme.block_size if scheme.block_size else 0)

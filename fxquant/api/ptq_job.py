@@ -16,13 +16,14 @@ from fxquant.custom_quantizer import Backend, get_config, get_plan
 from fxquant.custom_quantizer.planning.products import ATTENTION_EXCLUDED
 from fxquant.custom_quantizer.preparation import preparation_of
 from fxquant.custom_quantizer.rules import highest_precision
+from fxquant.nn.ranges import quantizers
 from fxquant.prepare_by_platform import prepare_by_platform
 from fxquant.ptq.attention import adopt_fitted_state
 from fxquant.ptq.calibration import Forward, calibrate
 from fxquant.ptq.core.ranks import Ranks
 from fxquant.ptq.core.sample import Recorder, float_reference
 from fxquant.ptq.core.steps import UNMEASURABLE, Context, Outcome, Step, improves, mean_error, run_steps
-from fxquant.ptq.heads import find_head_layers
+from fxquant.ptq.heads import head_settings
 from fxquant.utils.logger import logger
 from fxquant.utils.metrics import OutputErrors
 from fxquant.utils.modules import copy_model, evaluating
@@ -64,17 +65,17 @@ class PtqJob:
         self.calibrated = Outcome(prepared, self.plain)
 
     def spare_head(self, start: Outcome) -> Outcome:
-        """Return ``start``, or a better one that does not round the logits of the head. Later models follow it."""
+        """Return ``start``, or a better one whose head is wider, or keeps its logits. Later models follow it."""
         context = self.context
-        if not (found := self.ranks.first(find_head_layers(start.model, context.sample.batches[0]))):
+        if not (settings := self.ranks.first(head_settings(start.model, context.sample.batches[0]))):
             return start
-        settings = {name: {"exclude": reason} for name, reason in found.items()}
-        context.sample.calibrate(model := self._prepare(settings), context.progress, self.ranks.together)
+        self._calibrate_like(model := self._prepare(settings), start.model)
         errors = self.ranks.first(context.measure(model))
         if self.plain.by_output and not improves(errors, self.plain, self.plain):
             return start
         self.config = with_layers(self.config, settings)
-        return Outcome(model, errors)
+        self.calibrated = Outcome(model, errors)  # This frees the first model.
+        return self.calibrated
 
     def improve(self, start: Outcome) -> Outcome:
         """Run the steps on the model of ``start``, in place. All ranks end with the result of the first."""
@@ -192,6 +193,15 @@ class PtqJob:
                 logger.info("%s", note)
         for warning in warnings:
             logger.warning("%s", warning)
+
+    def _calibrate_like(self, model: nn.Module, other: nn.Module) -> None:
+        """Calibrate ``model`` on the sample. For blocks, one batch does if it reaches all that ``other`` has."""
+        sample, wanted = self.context.sample, {name: x for name, x in quantizers(other).items() if x.calibrated}
+        if all(x.for_weight or (x.scheme.dynamic and x.scheme.block_size) for x in wanted.values()):
+            replace(sample, batches=sample.batches[:1]).calibrate(model, False, self.ranks.together)
+            if self.ranks.first(wanted.keys() <= {name for name, x in quantizers(model).items() if x.calibrated}):
+                return
+        sample.calibrate(model, self.context.progress, self.ranks.together)
 
     def _rebuild(self, settings: LayerSettings) -> Outcome:
         """Quantize afresh from the sample, with ``settings`` on top of the config."""

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from fxquant.analysis.baseline import remember_float_model
+from fxquant.api.presets import named_config
 from fxquant.api.ptq_job import PtqJob
 from fxquant.api.stored_weights import with_stored_weights
 from fxquant.config import STORED_KEYS, Config
@@ -15,6 +16,7 @@ from fxquant.custom_quantizer.rules import function_name
 from fxquant.errors import ConfigError
 from fxquant.ptq.bias_correction import bias_correction_step
 from fxquant.ptq.calibration import Forward
+from fxquant.ptq.column_scales import column_scale_step
 from fxquant.ptq.core.steps import Step, first_of
 from fxquant.ptq.dynamic_scales import dynamic_scales_step
 from fxquant.ptq.equalization import equalization_step
@@ -26,6 +28,7 @@ STEPS: list[Step] = [
     equalization_step,
     range_search_step,
     dynamic_scales_step,
+    column_scale_step,
     first_of(weight_rounding_step, bias_correction_step),
 ]
 
@@ -36,7 +39,7 @@ def quantize(
     model: nn.Module,
     batches: Iterable[object],
     backend: BackendType | Backend | str = BackendType.Tensorrt,
-    config: Mapping[str, object] | None = None,
+    config: Mapping[str, object] | str | None = None,
     *,
     forward: Forward | None = None,
     evaluate: Callable[[nn.Module], float] | None = None,
@@ -50,7 +53,7 @@ def quantize(
     against ``model`` on examples held out from it, and undone if it loses; ``get_accuracy`` returns the figures.
     Unless ``config`` sets ``exclude_attention``, products between two activations, as in attention, are quantized only
     for TensorRT, and only if that costs 1 dB at most. An operation that does almost none of the work and causes most
-    of the error stays in float.
+    of the error stays in float. The config ``"int4"`` is that of ``int4_config``.
 
     ``evaluate(model)`` returns a metric, higher being better. With it, as few layers as can be found are left in float
     so that the metric falls by ``max_drop`` at most; ``get_config`` of the result then says which.
@@ -60,7 +63,8 @@ def quantize(
     """
     if (evaluate is None) != (max_drop is None):
         raise ConfigError("evaluate= and max_drop= go together: a metric, and by how much it may fall.")
-    target, settings = get_backend(backend), with_ptq_defaults(config)
+    config = named_config(config, target := get_backend(backend))
+    settings = with_ptq_defaults(config)
     unset = set(STORED_KEYS) - settings["extra_qconfig_dict"].keys()
     settings = with_stored_weights(settings, model, target)
     quantizes_attention: bool | None = False

@@ -42,6 +42,14 @@ def highest_precision(backend: Backend, reason: str) -> dict[str, object] | None
     return {f"{x}_qscheme": {"bit": most.max_bit} for x, own, most in roles if most.max_bit > own.scheme.bit} or None
 
 
+def inputs_in_blocks(backend: Backend, block_size: int) -> dict[str, object]:
+    """Return the settings by which a layer with weights in blocks gets the runtime's integer kernel, if it has one."""
+    if backend.block_weight is None or not backend.activation_limits.dynamic:
+        return {}
+    scheme = {"dynamic": True, "block_size": block_size}
+    return {"weight_only": False, "a_qscheme": scheme, "a_observer": "MinMaxObserver"}
+
+
 def is_under(name: str, parent: str) -> bool:
     """Return whether a dotted name is ``parent`` or lies beneath it. All names lie beneath the empty one."""
     return not parent or f"{name}.".startswith(f"{parent}.")

@@ -1,4 +1,4 @@
-"""Finds the layers that would round a head's logits on their way to the output.
+"""Finds the layers that would round a head's logits on their way to the output, and the heads that need more bits.
 
 Such a tensor holds box coordinates, rare high scores and a sea of very low ones, which no 8-bit grid serves together.
 Autograd shows what follows a layer, in untraced code too: each result is made a leaf, and then looked for.
@@ -11,17 +11,66 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node, get_gradient_edge
 
+from fxquant.custom_quantizer import get_plan
 from fxquant.custom_quantizer.preparation import preparation_of
-from fxquant.custom_quantizer.rules import highest_precision
+from fxquant.custom_quantizer.rules import highest_precision, inputs_in_blocks
 from fxquant.graph.ops import multiply_adds
+from fxquant.nn import QuantizedWeights
 from fxquant.ptq.core.inspection import RunningProduct, intercepting_products, unrounded_activations
 from fxquant.ptq.core.recorded_batch import RecordedBatch
+from fxquant.scheme import QuantizeScheme
 from fxquant.utils.modules import evaluating
 from fxquant.utils.trees import float_tensors
 
 _MOST_WORK = 1 / 8  # The share of the multiply-adds that may go to float. YOLOv5n's head has a twelfth.
 _GIVES_LOGITS = "it gives the head's logits, which the runtime's integer kernel would round"
 _DECODES = "it decodes the head's probabilities"
+
+
+def head_settings(model: nn.Module, batch: RecordedBatch) -> dict[str, dict[str, object]]:
+    """Return the entries of a config's ``layers`` that the heads of a prepared model need."""
+    in_float = {name: {"exclude": reason} for name, reason in find_head_layers(model, batch).items()}
+    return wider_heads(model, batch) | in_float
+
+
+def wider_heads(model: nn.Module, batch: RecordedBatch) -> dict[str, dict[str, object]]:
+    """Return entries that give 8 bits to each head with fewer in blocks, unless the config names it.
+
+    A head is a layer that no other reads, and that alone makes an output. No later layer can make up for its error.
+    """
+    rules = preparation_of(model).rules
+    if rules.backend.block_weight is None or not any(
+        op.weight and _is_narrow(op.weight.scheme) for op in get_plan(model).ops
+    ):
+        return {}
+    layers: dict[Node, QuantizedWeights] = {}
+    inputs: list[Tensor] = []
+
+    def note(product: RunningProduct) -> Tensor:
+        inputs.append(product.input)
+        leaf = product.run().detach().requires_grad_()
+        layers[get_gradient_edge(leaf).node] = product.call.layer
+        return leaf.clone()
+
+    def makers(tensors: Iterable[Tensor]) -> set[QuantizedWeights]:
+        return {layers[node] for node in _ancestors(tensors) if node in layers}
+
+    with evaluating(model), torch.enable_grad(), unrounded_activations(model), intercepting_products(model, note):
+        outputs = float_tensors(batch.run(model))
+    heads = {layer for each in outputs if len(found := makers([each])) == 1 for layer in found} - makers(inputs)
+    if heads == set(layers.values()):
+        return {}
+    schemes = {layer.owner: layer.weight_fake_quant.scheme for layer in heads}
+    # ONNX Runtime multiplies 8-bit blocks only by integers. For a float input, it unpacks them all in each call.
+    return {
+        name: {"w_qscheme": {"bit": 8, "symmetry": True}, **inputs_in_blocks(rules.backend, schemes[name].block_size)}
+        for name in sorted(schemes)
+        if _is_narrow(schemes[name]) and not rules.names(name)
+    }
+
+
+def _is_narrow(scheme: QuantizeScheme) -> bool:
+    return bool(scheme.block_size) and scheme.bit < 8
 
 
 def find_head_layers(model: nn.Module, batch: RecordedBatch) -> dict[str, str]:

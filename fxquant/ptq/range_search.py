@@ -46,7 +46,7 @@ def search_ranges(
 
 def range_search_step(model: nn.Module, context: Context, rescale: bool = True) -> Iterator[Candidate]:
     """Propose the ranges with the least estimated output error: first with smoothing and offsets, then without."""
-    searchable = any(each.scheme.format.is_integer and not each.for_weight for each in quantizers(model).values())
+    searchable = any(map(_is_searchable, quantizers(model).values()))
     if (sample := context.fitting) is None or not searchable:
         return
     groups, survey = list(equalization_groups(list(regions_of(model)))), Survey(model, sample.batches[0])
@@ -54,7 +54,7 @@ def range_search_step(model: nn.Module, context: Context, rescale: bool = True) 
     with table.measuring():
         influences = measure_ranges(model, sample, survey, groups, context.progress)
     influences = fill_histograms(model, sample, influences, context.progress)
-    influences = {q: each for q, each in influences.items() if q.scheme.format.is_integer and q.offset is None}
+    influences = {q: each for q, each in influences.items() if _is_searchable(q) and q.offset is None}
     influences, leaders = merge_twins(influences)
     # The estimates leave out the weights that write a tensor, which is right only if each channel has its own scale.
     can_smooth = all(call.quantizer.axis is not None for x in influences.values() for call in x.readers.values())
@@ -79,6 +79,11 @@ def range_search_step(model: nn.Module, context: Context, rescale: bool = True) 
     if rescale and (can_smooth or one_sided):
         yield Candidate("ranges and smoothing", partial(apply, True), counts_on_fitting=True)
     yield Candidate("ranges", partial(apply, False), counts_on_fitting=True)
+
+
+def _is_searchable(quantizer: FakeQuantize) -> bool:
+    """Return whether a quantizer is of integer activations. Those in blocks gain nothing from a range or smoothing."""
+    return quantizer.scheme.format.is_integer and not (quantizer.for_weight or quantizer.scheme.block_size)
 
 
 def _wants_offset(quantizer: FakeQuantize, influence: Influence) -> bool:

@@ -3,7 +3,7 @@
 With X the layer's input in the quantized model and F that in the float model, three stages reduce |X V^T + c - F W^T|:
 
 1. a ridge regression moves the weights V to make up for the error of the layers before;
-2. error feedback (GPTQ) rounds them to the grid;
+2. error feedback (GPTQ) rounds them to the grid, in which each block, if it has such, first gets its best range;
 3. bias correction removes the mean of what is left.
 
 Weights that are exactly zero stay zero, so a pruned layer keeps its pattern. The layer's held-out rows choose the
@@ -13,6 +13,7 @@ Each group of a convolution is a problem of its own, so weights are [groups, out
 H = X^T X / n are [groups, inputs, inputs].
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
@@ -33,6 +34,7 @@ from fxquant.utils.matmul import matmul
 
 _WIDEST = 8_192  # With more inputs for each output, factoring their second moments takes too long.
 _BLOCK, _ITERATIONS = 64, 8  # The columns that GPTQ updates together, and the steps of conjugate gradients.
+_TRIAL_ROWS = 1024  # The held-out rows that choose the damping.
 
 
 @outside_autocast
@@ -90,9 +92,10 @@ def _fit_to_grid(layer: Regression, on_grid: bool) -> None:
         least, weight = error, candidate
     layer.store(weight)
     call.refit_grid()
-    if isinstance(call.quantizer, BlockFakeQuantize) and call.quantizer.scheme.block_size:
-        costs = damped(moments, damping)[0].diagonal()
-        call.quantizer.adopt(*best_block_grids(weight[0], costs, call.quantizer.scheme))
+    if call.quantizer.scheme.block_size:
+        damping, costs = _best_damping(moments, layer.held_x, damping)
+        if isinstance(call.quantizer, BlockFakeQuantize):
+            call.quantizer.adopt(*best_block_grids(weight[0], costs[0], call.quantizer.scheme))
     scale, low, high = (layer.as_matrix(each) for each in call.code_bounds(call.float_operands().weight))
     scheme = call.quantizer.scheme
     nearest = torch.round if scheme.format.is_integer else partial(scheme.format.nearest, grid=scheme)
@@ -100,6 +103,30 @@ def _fit_to_grid(layer: Regression, on_grid: bool) -> None:
     unrounded = round_with_feedback(weight / scale, low, high, moments, damping, nearest, sizes)
     codes = nearest(unrounded)
     layer.store((codes if on_grid else torch.lerp(codes, unrounded, 0.98)) * scale)
+
+
+def _best_damping(moments: Tensor, held_x: Tensor, least: float) -> tuple[float, Tensor]:
+    """Return the damping whose feedback suits the held-out rows best, and what an error at each input then costs.
+
+    Feedback turns independent rounding errors e into e U^-1, where U is the factor of H with ones on its diagonal.
+    A sample of text is too small to show all that later text holds, and needs far more damping than one of images.
+    """
+    order = _rounding_order(moments)
+    moments, held_x = moments[:, order][:, :, order], held_x[:, :_TRIAL_ROWS, order]
+    lowest, best = math.inf, (least, moments.diagonal(dim1=1, dim2=2))
+    for damping in (64 * least, 16 * least, 4 * least, least):
+        factor = cholesky(moments, damping)
+        pivots = factor.diagonal(dim1=1, dim2=2)
+        error = torch.linalg.solve_triangular(factor, held_x.mT, upper=False).mul_(pivots[..., None]).norm().item()
+        if not error < lowest:
+            break
+        lowest, best = error, (damping, pivots.square())
+    return best[0], best[1][:, order.argsort()]
+
+
+def _rounding_order(moments: Tensor) -> Tensor:
+    """Return the inputs from the one that is rounded last to the one with the largest second moment."""
+    return moments.diagonal(dim1=1, dim2=2).sum(0).argsort()
 
 
 def _gram(columns: Tensor) -> Tensor:
@@ -166,7 +193,7 @@ def round_with_feedback(
     the last input to the first, each is rounded to cancel the error of those after it. The inputs are sorted so that
     those with the largest second moments are rounded first. ``sizes`` are the steps, if they differ within a row.
     """
-    order = moments.diagonal(dim1=1, dim2=2).sum(0).argsort()
+    order = _rounding_order(moments)
     factor = cholesky(moments[:, order][:, :, order], damping)
     feedback = factor / factor.diagonal(dim1=1, dim2=2)[:, None]
     # Inputs first, so that each step works on contiguous memory.

@@ -27,6 +27,17 @@ def set_acceleration(enabled: bool) -> None:
     acceleration = bool(enabled)
 
 
+@contextmanager
+def unaccelerated() -> Iterator[None]:
+    """Run models as plain torch, for code that has to see each of their operations."""
+    before = acceleration
+    set_acceleration(False)
+    try:
+        yield
+    finally:
+        set_acceleration(before)
+
+
 def is_accelerated() -> bool:
     """Return whether a model is to run its lowered graphs. An export always traces the planned ones."""
     return acceleration and not (torch.compiler.is_exporting() or torch.jit.is_tracing())

@@ -150,11 +150,7 @@ class _Output:
 
     def add(self, exact: Tensor, approximate: Tensor) -> None:
         exact, approximate = _real(exact), _real(approximate).to(exact.device)
-        masked, lost = _masked(exact), _masked(approximate) & ~approximate.isnan()
-        exact = exact.masked_fill(masked, 0)
-        # A value that only one of the two masks is off by the whole range.
-        error = torch.where(masked | lost, exact.abs().max() * (masked != lost), exact - approximate)
-        error = error.nan_to_num_(nan=math.inf, posinf=math.inf).masked_fill_(masked & approximate.isnan(), 0)
+        masked, exact, error = _unmasked_error(exact, approximate)
         terms = (~masked, exact != 0, (exact < 0) | (exact > 1), exact, exact.square(), error.square_())
         found: dict[int | None, Tensor] = {}
         for axis in range(1, exact.dim()):
@@ -180,6 +176,23 @@ class _Output:
         return (noise / torch.where(signal > 0, signal, 1)).tolist()
 
 
+def _unmasked_error(exact: Tensor, approximate: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return where ``exact`` is masked, and then that tensor and its error, with zeros in those places."""
+    if _is_ordinary(exact) and _is_ordinary(approximate):
+        return _masked(exact), exact, exact - approximate
+    masked, lost = _masked(exact), _masked(approximate) & ~approximate.isnan()
+    exact = exact.masked_fill(masked, 0)
+    # A value that only one of the two masks is off by the whole range.
+    error = torch.where(masked | lost, exact.abs().max() * (masked != lost), exact - approximate)
+    return masked, exact, error.nan_to_num_(nan=math.inf, posinf=math.inf).masked_fill_(masked & approximate.isnan(), 0)
+
+
+def _is_ordinary(values: Tensor) -> bool:
+    """Return whether nothing can be masked. One pass shows that, and saves many over a decoder's logits."""
+    low, high = values.aminmax()
+    return bool((low >= _MASK) & (high < math.inf))
+
+
 def _real(tensor: Tensor) -> Tensor:
     tensor = tensor.detach().to_dense()
     return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).float()
@@ -187,6 +200,8 @@ def _real(tensor: Tensor) -> Tensor:
 
 def _masked(values: Tensor) -> Tensor:
     """Return where a tensor is not finite, or holds a stand-in for minus infinity, far below all its other values."""
+    if _is_ordinary(values):
+        return torch.zeros_like(values, dtype=torch.bool)
     broken = ~values.isfinite()
     rest = values.masked_fill(broken | (values < _MASK), 0).abs().max()
     return broken | ((values < _MASK) & (rest > 0) & (rest < -_MASK / 20))

@@ -289,7 +289,8 @@ class Survey:
         self.activation_shapes: dict[FakeQuantize, set[tuple[int, ...]]] = defaultdict(set)
         self._conv_shapes: set[tuple[int, ...]] = set()  # Of the inputs and results of convolutions.
         self._matmul_shapes: set[tuple[int, ...]] = set()
-        self._model, self._largest_bytes, self._products = model, 1, ProductMode(self._note_product)
+        self._model, self._products = model, ProductMode(self._note_product)
+        self._largest_bytes = self._last_bytes = 1
         with (
             evaluating(model),
             intercepting_activations(model, self._note_activation),
@@ -297,7 +298,9 @@ class Survey:
             self._products,
         ):
             batch.run(model)
-        self.memory_ratio = self._largest_bytes / max(1, batch.bytes)  # The largest tensor's size over the batch's.
+        # The size of the largest tensor over that of the batch: before the last result, and with it.
+        self.inner_memory_ratio = self._largest_bytes / max(1, batch.bytes)
+        self.memory_ratio = max(self._largest_bytes, self._last_bytes) / max(1, batch.bytes)
 
     def _note_activation(self, quantizer: FakeQuantize, x: Tensor) -> Tensor:
         self.activation_shapes[quantizer].add(tuple(x.shape))
@@ -311,7 +314,8 @@ class Survey:
         x, result, convolves = product.input, product.run(), product.op.kind in (Kind.CONV, Kind.DECONV)
         (self._conv_shapes if convolves else self._matmul_shapes).update((x.shape, result.shape))
         self.input_channels[product.call.name] = x.shape[1 - product.call.weight.dim() if convolves else -1]
-        self._largest_bytes = max(self._largest_bytes, x.nbytes, result.nbytes)
+        # A pass holds a result while it waits at a later layer. The last one, which may be logits, is not held.
+        self._largest_bytes, self._last_bytes = max(self._largest_bytes, x.nbytes, self._last_bytes), result.nbytes
         return result
 
     def is_feature_map(self, shape: Sequence[int]) -> bool:

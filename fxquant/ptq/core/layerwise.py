@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -41,7 +41,7 @@ _SAME_DB = 70  # Two runs of a pass differ only where a kernel is not determinis
 def fit_model(model: nn.Module, sample: Sample, method: LayerMethod, progress: bool) -> None:
     """Apply ``method`` to each layer that can be fitted, with the input that the fitted layers before it give."""
     reference, survey = copy_model(model), Survey(model, sample.batches[0])
-    batches = sample.first(_MEMORY / (5 * survey.memory_ratio))
+    batches = sample.first(_MEMORY / (5 * survey.inner_memory_ratio))
     with evaluating(model), evaluating(reference), side_by_side(model, reference, batches) as models:
         importances = position_importances(reference, batches[: len(models.passes)], progress)
         replace(models, importances=importances).fit_layers(survey.fittable_layers(), method, progress)
@@ -65,6 +65,7 @@ class SideBySide:
     passes: Sequence[tuple[Pass, Pass]]
     interleave: bool
     importances: Sequence[Importances] = ()  # For each pair of passes, if they are known.
+    _fitted: dict[str, Operands] = field(default_factory=dict, init=False)  # The layer that was fitted last.
 
     @contextmanager
     def running(self, before_product: Callable[[RunningProduct], None]) -> Iterator[Iterator[tuple[Any, list[Any]]]]:
@@ -77,7 +78,7 @@ class SideBySide:
                 real = (~padding).flatten().float()
                 importance = real * importance if importance is not None and importance.shape == real.shape else real
             before_product(replace(product, importance=importance))
-            return product.run(product.call.operands() if rounds else None)
+            return product.run((self._fitted.get(product.call.name) or product.call.operands()) if rounds else None)
 
         def run(one_pass: Pass, rounds: bool, importances: Importances) -> None:
             with ProductMode(partial(compute, rounds, importances)) as thread.products:
@@ -103,10 +104,15 @@ class SideBySide:
 
         with self.running(stop) as pauses:
             for name, pairs in with_progress(pauses, "Fitting weights", progress, len(pending)):
+                self._fitted.clear()
                 pairs[:] = [(a, b) for a, b in pairs if a.input.shape == b.input.shape and a.input.numel()]
                 if pairs and name in pending:
                     method(pairs, generator)
+                    self._fitted[name] = pairs[0][0].call.operands()  # Each pass would round the weight again.
                 pending.discard(name)
+                if not pending:
+                    break
+        self._fitted.clear()
 
 
 def _in_pairs(pauses: Iterator[tuple[Hashable, dict[int, object]]]) -> Iterator[tuple[Hashable, list[object]]]:

@@ -12,6 +12,7 @@ from fxquant.ptq.core.layerwise import ProductPairs
 from fxquant.utils.matmul import matmul
 
 _MOST_ROWS, _MOST_ELEMENTS = 16_384, 40 << 20  # Of a layer's sampled input.
+_MOST_TARGETS = 128 << 20  # Of its sampled result, which for a language model's head is far wider.
 
 
 class Regression:
@@ -28,6 +29,7 @@ class Regression:
         self.weight = self.as_matrix(self.call.float_operands().weight).clone()
         width = self.weight.shape[2]
         wanted = min(_MOST_ROWS if self._groups == 1 else _MOST_ROWS // 4, _MOST_ELEMENTS // (self._groups * width))
+        wanted = min(wanted, _MOST_TARGETS // self.weight.shape[:2].numel())
         rows = [_sample_rows(pair, -(-wanted // len(pairs)), generator) for pair in pairs]
         x, exact, weights = map(torch.cat, zip(*rows, strict=True))
         x, exact = (each.unflatten(1, (-1, width)).transpose(0, 1) for each in (x, exact))
@@ -45,7 +47,7 @@ class Regression:
         weights = weights[:, None] / weights[: sizes[0]].mean()
         shares, roots = weights[: sizes[0]].T * (self.call.has_bias / max(1, sizes[0])), weights.sqrt()
         self.mean_x, self.mean_target = (shares[None] @ each[:, : sizes[0]] for each in (x, target))
-        self.x, self._held_x = x.sub_(self.mean_x).mul_(roots).contiguous().split(sizes, 1)
+        self.x, self.held_x = x.sub_(self.mean_x).mul_(roots).contiguous().split(sizes, 1)
         self.target, self._held_target = target.sub_(self.mean_target).mul_(roots).split(sizes, 1)
         self.held_roots = roots[sizes[0] :]
 
@@ -63,7 +65,7 @@ class Regression:
 
     def held_out_error(self, weight: Tensor) -> Tensor:
         """Return the error of ``weight`` on the held-out rows, less its mean error on the others."""
-        return self._held_target - matmul(self._held_x, weight.mT)
+        return self._held_target - matmul(self.held_x, weight.mT)
 
 
 def _sample_rows(products: Sequence[RunningProduct], count: int, generator: torch.Generator) -> list[Tensor]:
