@@ -223,11 +223,18 @@ def _extended_class(mixin: Any, base: Any, methods: tuple[str, ...]) -> type:
         members |= {} if getattr(mixin, name, getattr(base, name, None)) else {name: copier}
     members |= {"__init__": functools.wraps(original.__init__)(construct)} | {name: method(name) for name in methods}
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-    bases = (base,) if issubclass(base, mixin) else (mixin, base)
+    bases = (base,) if issubclass(base, mixin) else (*_laid_out_as(base), mixin, base)
     extended = type(base)(base.__name__, bases, members | names)
     for name, override in fusion_overrides(original).items():  # Last, since a mixin may wrap the methods of its base.
         setattr(extended, name, override)
     return extended
+
+
+def _laid_out_as(cls: Any) -> tuple[type, ...]:
+    """Return the first base that a subclass needs to be swapped for ``cls``, as for ``class X(ABC, nn.Module)``."""
+    while cls.__dictoffset__:
+        cls = cls.__base__
+    return () if cls is object else (type(cls)("Layout", (cls,), {}),)
 
 
 def _as_checkpoint(module: nn.Module) -> tuple[object, ...] | None:
