@@ -8,10 +8,13 @@ from fxquant.analysis.tasks.pictures import Picture
 from fxquant.analysis.tasks.recognition import Choice
 from fxquant.analysis.tasks.scoring import TaskScores
 from fxquant.analysis.tasks.task import Names
+from fxquant.deploy.export.example import by_parameter, positional_parameters
 from fxquant.errors import ConfigError
-from fxquant.utils.batches import labels_of
+from fxquant.utils.batches import arguments, labels_of
 from fxquant.utils.metrics import OutputErrors
-from fxquant.utils.trees import float_tensors, named_outputs
+from fxquant.utils.modules import unwrap
+from fxquant.utils.padding import Padding, padding_of, zero_padding
+from fxquant.utils.trees import float_tensors, named_outputs, named_tensors
 
 
 class Comparison:
@@ -24,6 +27,7 @@ class Comparison:
         self, model: nn.Module, task: Choice = None, confidence: float | None = None, names: Names | None = None
     ) -> None:
         self._outputs, self._scores = OutputErrors(), TaskScores(model, task, confidence, names)
+        self._model = unwrap(model)
         self._results: tuple[dict[str, object], list[str]] | None = None
         self._rows = self._predictions = self._same = self._labelled = 0
         self._right = [0, 0]  # In float, and quantized.
@@ -33,7 +37,7 @@ class Comparison:
         self._results = None
         self._scores.add(batch, exact, quantized)
         if self._scores.task is None or not self._scores.task.ranked:
-            self._outputs.add(exact, quantized)
+            self._outputs.add(*zero_padding((exact, quantized), self._padding(batch)))
         elif not is_list_of_detections(exact):
             wanted, given = (list(named_outputs(each).items()) for each in (exact, quantized))
             self._outputs.uncompared[wanted[0][0]] = "its rows are sorted by score"
@@ -43,6 +47,12 @@ class Comparison:
         are_matrices = len(firsts) == 2 and firsts[0].dim() == 2 and firsts[0].shape == firsts[1].shape
         if self._scores.task is None and are_matrices and firsts[0].shape[1] > 1:
             self._add_classes(firsts, labels_of(batch))
+
+    def _padding(self, batch: object) -> Padding:
+        """Return the padding that the attention mask of a batch shows."""
+        forward, config = self._model.forward, getattr(self._model, "config", None)
+        inputs = by_parameter(positional_parameters(forward), *arguments(forward, batch))
+        return padding_of(named_tensors(inputs), bool(getattr(config, "is_encoder_decoder", False)))
 
     def _add_classes(self, scores: list[Tensor], labels: Tensor | None) -> None:
         guesses, classes = [each.argmax(1).cpu() for each in scores], scores[0].shape[1]
