@@ -23,8 +23,8 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
 
 
-# The samples for Ultralytics and for generation need pretrained models, and run in tests/integrations.
-WITH_SAMPLES = [page for page in PAGES if blocks(page, "python") and page.stem not in ("ultralytics", "generation")]
+PRETRAINED = ("ultralytics", "generation", "transformers")  # Their samples need models, and run in tests/integrations.
+WITH_SAMPLES = [page for page in PAGES if blocks(page, "python") and page.stem not in PRETRAINED]
 
 
 @pytest.mark.parametrize("page", WITH_SAMPLES, ids=lambda page: page.name)

@@ -63,7 +63,7 @@ def finalize(model: nn.Module) -> None:
 
 
 def _freeze_outside_adapters(model: nn.Module) -> None:
-    """Freeze the quantizers outside PEFT's adapters. PEFT saves only those, and would lose any other trained scale."""
+    """Freeze the quantizers outside PEFT's adapters. They belong to the base model, which PEFT has frozen."""
     if any(isinstance(vars(each).get("peft_config"), dict) for each in model.modules()):
         layers = (each for each in model.modules() if isinstance(each, QuantizedLayer) and each.weight.requires_grad)
         saved = {quantizer for layer in layers for quantizer in quantizers(layer).values()}

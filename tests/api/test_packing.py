@@ -141,3 +141,20 @@ def test_tables_are_packed_and_a_tied_one_once(embeddings, bits, tmp_path):
     config, x = {"extra_qconfig_dict": {"embeddings": embeddings}}, torch.randn(8, 8)
     _, tensors = round_trip(calibrated(Tied().eval(), "onnxruntime", config, x), Tied, x, tmp_path)
     assert bits_per_weight(tensors) < bits
+
+
+@pytest.mark.parametrize("cls", [nn.LSTM, nn.GRU])
+def test_recurrent_weights_are_packed(cls, tmp_path):
+    class Reader(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rnn = cls(64, 64, bidirectional=True)
+
+        def forward(self, x):
+            return self.rnn(x)[0]
+
+    config, x = {"extra_qconfig_dict": {"recurrent": True}}, torch.randn(3, 2, 64)
+    _, tensors = round_trip(calibrated(Reader().eval(), "onnxruntime", config, x), Reader, x, tmp_path)
+    assert [x.dtype for name, x in tensors.items() if ".weight_" in name and name.endswith(("l0", "reverse"))] == [
+        torch.uint8
+    ] * 4

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from fxquant.cli.pretrained.data import open_examples
 from fxquant.cli.pretrained.models import load_model, load_processor
 from tests.helpers import snr
 from tests.integrations.hugging_face import SIZES, bert, llama
+from tests.test_docs import ROOT, blocks
 
 WORDS = [f"w{number}" for number in range(75)]
 
@@ -65,6 +67,17 @@ def test_an_encoder_goes_from_text_to_a_file_of_any_length(cli, caplog):
     assert snr(saved(**inputs).logits, torch.from_numpy(served["logits"])) > 30
     planned = cli("plan out/model_checkpoint")
     assert planned["backend"] == "ONNXRuntime" and any(layer["weight"] for layer in planned["layers"])
+
+
+def test_the_manual(project, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    shutil.copytree(project / "encoder", "sentence-transformers/all-MiniLM-L6-v2")  # A folder comes before the hub.
+    names = {"texts": ["w1 w2 w3", "w4 w5", "w6"] * 4}
+    for sample in blocks(ROOT / "docs/transformers.md", "python"):
+        exec(sample, names)
+    inputs = names["tokenizer"](["A text to embed."], return_tensors="pt")
+    assert snr(names["adapted"](**inputs).last_hidden_state, torch.from_numpy(names["hidden"])) > 30
 
 
 def test_a_decoder_reads_running_text(project):

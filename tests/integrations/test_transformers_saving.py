@@ -1,5 +1,7 @@
 """save_pretrained and from_pretrained."""
 
+import abc
+
 import pytest
 import torch
 import transformers
@@ -7,6 +9,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceCl
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 import fxquant
+from fxquant.analysis.comparison import Comparison
 from fxquant.errors import CheckpointError, ConfigError
 from tests.helpers import snr
 from tests.integrations.hugging_face import bert, llama, output, quantized, text
@@ -86,3 +89,22 @@ def test_without_the_import_the_error_names_it(cls, saved, monkeypatch):
     monkeypatch.delitem(AUTO_QUANTIZATION_CONFIG_MAPPING, "fxquant")  # A new process would take 10 seconds.
     with pytest.raises(ValueError, match=r"Run `import fxquant\.integrations\.transformers`"):
         cls.from_pretrained(saved[1])
+
+
+def test_a_module_with_an_abstract_first_base_is_prepared():
+    class Outer(abc.ABC, torch.nn.Module):  # As those of sentence-transformers are.
+        def __init__(self):
+            super().__init__()
+            self.inner = bert()
+
+        def forward(self, **inputs):
+            return self.inner(**inputs)
+
+    model = Outer().eval()
+    assert 10 < snr(output(model), output(quantized(model))) < 60
+
+
+def test_a_comparison_leaves_padding_out():
+    comparison, exact = Comparison(bert()), torch.randn(8, 8, 4)
+    comparison.add(text(), exact, exact * 1.01 + (text()["attention_mask"] == 0)[..., None])
+    assert comparison.figures()["snr_db"] == pytest.approx(40, abs=0.1)

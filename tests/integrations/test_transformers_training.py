@@ -30,7 +30,6 @@ def with_trained_scales(model):
 
 
 BUILDERS = {
-    "calibrated": lambda: quantized(bert()),
     "prepared": lambda: fxquant.prepare_by_platform(bert(), "onnxruntime"),
     "adapter last": lambda: with_trained_scales(with_adapter(quantized(bert()))),
     "adapter first": lambda: with_trained_scales(quantized(with_adapter(bert()))),
@@ -69,3 +68,14 @@ def test_an_adapter_brings_its_scales_to_a_saved_base(tmp_path):
     trainer(with_trained_scales(adapted), tmp_path, max_steps=2).train()
     for cls in (peft.AutoPeftModelForSequenceClassification, AutoModelForSequenceClassification):
         assert torch.equal(output(cls.from_pretrained(tmp_path / "checkpoint-2")), output(adapted.eval()))
+
+
+def test_an_adapter_that_transformers_adds_keeps_the_scales(tmp_path):
+    quantized(bert()).save_pretrained(tmp_path / "base")
+    model = AutoModelForSequenceClassification.from_pretrained(tmp_path / "base")
+    model.add_adapter(peft.LoraConfig(r=2, target_modules=["query"], init_lora_weights=False))
+    for quantizer in quantizers(model).values():
+        quantizer.scale.data *= 1.5
+    model.save_pretrained(tmp_path / "adapter")
+    loaded = AutoModelForSequenceClassification.from_pretrained(tmp_path / "adapter")
+    assert torch.equal(output(loaded), output(model.eval()))

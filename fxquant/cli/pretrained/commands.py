@@ -31,6 +31,7 @@ from fxquant.custom_quantizer.preparation import backend_of, backends_in
 from fxquant.deploy.file_set import earlier_files
 from fxquant.errors import ConfigError
 from fxquant.integrations.transformers import export_for_generation, with_decoder_inputs
+from fxquant.integrations.transformers.generation import generation_files
 from fxquant.integrations.transformers.saving import example_tokens
 from fxquant.runtime.releases import release_of
 from fxquant.utils.batches import run_batch
@@ -57,7 +58,7 @@ def quantize(options: Quantize) -> Result:
     for part in () if model.config.is_encoder_decoder else (calibration, evaluation):  # Those batches take long.
         part.check()
     quantized: Any = fxquant.quantize(model, calibration, backend, config) if given is model else given
-    earlier = () if with_cache else earlier_files(options.out, options.name)
+    earlier = () if with_cache else (*earlier_files(options.out, options.name), *generation_files(options.out))
     with _checkpoint(options, quantized, processor, example) as checkpoint, staged(options.out, earlier) as folder:
         exported = None if with_cache else _export(options, quantized, model, processor, example, evaluation, folder)
         page = folder / f"{options.name}_report.html"
@@ -217,5 +218,5 @@ def _without_cache(model: PreTrainedModel) -> PreTrainedModel:
 
 
 def _refuse_cache(onnx: Path, command: str, remedy: str) -> None:
-    if onnx.with_name("generation_config.json").exists():
+    if onnx.name in generation_files(onnx.parent):
         raise ConfigError(f"'{onnx}' is for a generation loop, which 'fxquant {command}' does not have. {remedy}.")

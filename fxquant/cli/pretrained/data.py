@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import unicodedata
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -53,11 +54,12 @@ def _read_text(path: Path) -> str:
     if path.suffix.lower() in _RECORDS:
         raise ConfigError(f"'{path}' holds records, whose keys would be read as text. Save the texts in a .txt file.")
     try:
-        if "\0" not in (text := path.read_text("utf-8-sig")):
-            return text
-    except UnicodeDecodeError:
-        pass
-    raise CalibrationError(f"'{path}' is not UTF-8 text. Save it as UTF-8.")
+        text = path.read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise CalibrationError(f"'{path}' is not UTF-8 text. Save it as UTF-8.") from error
+    if "\0" in text:
+        raise CalibrationError(f"'{path}' has NUL characters, as UTF-16 and binary files do. Save it as UTF-8 text.")
+    return unicodedata.normalize("NFC", text).strip()
 
 
 def _length(asked: int | None, model: PreTrainedModel, tokenizer: Any) -> int:

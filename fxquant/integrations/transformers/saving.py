@@ -15,6 +15,7 @@ import functools
 import inspect
 import json
 import re
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -91,6 +92,8 @@ def _save(
         write(scratch, **options | {"save_original_format": False})
         if writes:
             _add_guard(scratch / CONFIG_NAME)
+            for file in scratch.glob("*.safetensors"):  # safetensors makes them unreadable for everyone else.
+                shutil.copymode(scratch / CONFIG_NAME, file)
 
 
 def _metadata(model: PreTrainedModel) -> dict[str, object]:
