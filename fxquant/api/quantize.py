@@ -18,7 +18,6 @@ from fxquant.ptq.bias_correction import bias_correction_step
 from fxquant.ptq.calibration import Forward
 from fxquant.ptq.column_scales import column_scale_step
 from fxquant.ptq.core.steps import Step, first_of
-from fxquant.ptq.dynamic_scales import dynamic_scales_step
 from fxquant.ptq.equalization import equalization_step
 from fxquant.ptq.range_search import range_search_step
 from fxquant.ptq.weight_rounding import weight_rounding_step
@@ -27,7 +26,6 @@ from fxquant.utils.autocast import outside_autocast
 STEPS: list[Step] = [
     equalization_step,
     range_search_step,
-    dynamic_scales_step,
     column_scale_step,
     first_of(weight_rounding_step, bias_correction_step),
 ]

@@ -19,6 +19,7 @@ from fxquant.ptq.core.error_estimates import Influence, best_range, fill_histogr
 from fxquant.ptq.core.inspection import LayerCall, Survey
 from fxquant.ptq.core.sample import Sample
 from fxquant.ptq.core.steps import Candidate, Context, run_alone
+from fxquant.ptq.dynamic_scales import OpenChoices, choose_scales, open_choices
 from fxquant.ptq.smoothing import smooth
 from fxquant.ptq.table_ranges import TableRanges
 from fxquant.ptq.twins import merge_twins
@@ -41,11 +42,16 @@ def search_ranges(
     then the model is left as it was. Return whether it has changed.
     """
     preparation_of(model)  # Raises unless the model is prepared.
-    return run_alone(partial(range_search_step, rescale=rescale), model, batches, forward, progress)
+    return run_alone(partial(range_search_step, rescale=rescale, dynamic=False), model, batches, forward, progress)
 
 
-def range_search_step(model: nn.Module, context: Context, rescale: bool = True) -> Iterator[Candidate]:
-    """Propose the ranges with the least estimated output error: first with smoothing and offsets, then without."""
+def range_search_step(
+    model: nn.Module, context: Context, rescale: bool = True, dynamic: bool = True
+) -> Iterator[Candidate]:
+    """Propose the ranges with the least estimated output error: first with smoothing and offsets, then without.
+
+    With ``dynamic``, each proposal also chooses between static and dynamic scales, where the backend has both.
+    """
     searchable = any(map(_is_searchable, quantizers(model).values()))
     if (sample := context.fitting) is None or not searchable:
         return
@@ -59,10 +65,16 @@ def range_search_step(model: nn.Module, context: Context, rescale: bool = True) 
     # The estimates leave out the weights that write a tensor, which is right only if each channel has its own scale.
     can_smooth = all(call.quantizer.axis is not None for x in influences.values() for call in x.readers.values())
     one_sided = {quantizer for quantizer, each in influences.items() if _wants_offset(quantizer, each)}
+    free = open_choices(model, survey, sample.batches[0]) if dynamic else OpenChoices(set())
+    free.quantizers.difference_update([leader for twin, leader in leaders.items() if twin not in free.quantizers])
 
     def apply(rescaling: bool) -> None:
         own = {quantizer: replace(each) for quantizer, each in influences.items()}  # Smoothing changes them.
         with evaluating(model):
+            choices = choose_scales(own, free, rescaling and can_smooth)
+            for quantizer, choice in choices.items():
+                quantizer.change_scheme(choice)
+                own[quantizer].scheme = quantizer.scheme
             for quantizer in one_sided if rescaling else ():
                 own[quantizer].scheme = replace(quantizer.scheme, symmetry=False)
             if rescaling and can_smooth:
@@ -70,6 +82,7 @@ def range_search_step(model: nn.Module, context: Context, rescale: bool = True) 
             for twin, leader in leaders.items():
                 if leader.smoothing_scale is not None:
                     twin.add_smoothing_scale(leader.smoothing_scale.clone())
+                twin.change_scheme(choices.get(leader, {}))
                 own[twin] = own[leader]
             for quantizer, influence in own.items():
                 _set_range(quantizer, influence)

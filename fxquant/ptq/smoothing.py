@@ -15,7 +15,7 @@ from torch import Tensor
 from fxquant.fake_quantize import FakeQuantize
 from fxquant.graph.passes.equalization_groups import EqualizationGroup
 from fxquant.observer import RangeObserver
-from fxquant.ptq.core.error_estimates import Influences, best_range, channel_clips
+from fxquant.ptq.core.error_estimates import Influence, Influences, best_range, channel_clips
 
 _EXPONENTS = ((0.25, 0), (0.5, 0), (0.75, 0), (1, 0), (0.5, 0.5), (0.75, 0.25))  # Pairs of alpha and beta.
 _LARGEST_SCALE = 64  # A channel that is nearly silent in the sample may not be so on other data.
@@ -79,6 +79,13 @@ def smooth(
             scale = option.scale.reshape(-1, *[1] * (influences[quantizer].trailing_axes or 0))
             quantizer.add_smoothing_scale(scale, quantizer.rescaling == "output")
     return changed
+
+
+def least_error(quantizer: FakeQuantize, influence: Influence) -> float:
+    """Return the estimated error of one tensor, with its best smoothing scale if it can have one that helps."""
+    plain = best_range(quantizer, influence).error
+    can_smooth = quantizer.rescaling and influence.trailing_axes is not None
+    return min(plain, _best_option({quantizer: influence}).errors[quantizer]) if can_smooth else plain
 
 
 def _best_option(tensors: Influences) -> _Option:

@@ -30,11 +30,13 @@ from fxquant.utils.lowering import uncompiled
 from fxquant.utils.metrics import error_weights
 from fxquant.utils.modules import evaluating
 from fxquant.utils.progress import with_progress
-from fxquant.utils.trees import float_tensors
+from fxquant.utils.trees import float_tensors, named_outputs
 
 _GRADIENT_BYTES = 40 << 20  # Of inputs to back-propagate: 64 photos.
+_TOKENS, _TOKEN_BATCHES = 32, 8  # So many rows of so many batches show how large a tensor's tokens are.
+_VOCABULARY = 4096  # Logits for each token of at least so many classes are those of a language model.
 _ZERO = torch.zeros(())
-WEIGHT_ERROR_SHARE = 0.5  # What error feedback leaves of the weights' rounding error.
+_WEIGHT_ERROR_SHARE = 0.5  # What error feedback leaves of the weights' rounding error.
 
 
 class Projection:
@@ -77,6 +79,8 @@ class Influence:
     histogram: Tensor = _ZERO  # [channels, bins] over low..high: the sum of g^2, without the zeros, which stay exact.
     total: Tensor = _ZERO  # [channels]: the sum of g^2 with the zeros.
     moments: Tensor = _ZERO  # [3, channels]: the count, the sum and the sum of squares.
+    tokens: list[Tensor] = field(default_factory=list)  # Some rows: their magnitudes, and last their sum of g^2.
+    ends: list[Tensor] = field(default_factory=list)  # Likewise the least and the greatest values of some calls.
     regular: bool = True  # Whether all calls had the same channels. If not, the quantizer keeps its range.
 
     def _by_channel(self, x: Tensor) -> Tensor:
@@ -110,6 +114,10 @@ class Influence:
         count = values.new_full((channels,), len(values))
         self.total = self.total + weights.sum(0)
         self.moments = self.moments + torch.stack([count, values.sum(0), values.square().sum(0)])
+        if self.trailing_axes == 0 and x.dim() > 2 and len(self.tokens) < _TOKEN_BATCHES:
+            rows = slice(None, None, -(-len(values) // _TOKENS) | 1)  # An odd step meets all positions in turn.
+            self.tokens.append(torch.cat([values[rows].abs(), weights[rows].sum(1, keepdim=True)], 1))
+            self.ends.append(torch.cat([torch.stack(values.aminmax(dim=0)), weights.sum().expand(2, 1)], 1))
         # Where an activation saturates the gradient is zero, and yet clipping can pull a value out of there.
         weights += 0.01 * weights.mean(0)
         index = (values - self.low).mul_(bins / (self.high - self.low).clamp(min=1e-20)).clamp_(0, bins - 1).int()
@@ -159,6 +167,8 @@ class Influence:
     def rescale(self, scale: Tensor) -> None:
         """Make this the influence of the tensor times ``scale``, which has a value for each channel."""
         self.low, self.high, self.extremes = self.low * scale, self.high * scale, [x * scale for x in self.extremes]
+        factor = torch.cat([scale, scale.new_ones(1)])
+        self.tokens, self.ends = ([each * factor for each in rows] for rows in (self.tokens, self.ends))
         self.histogram, self.total = self.histogram / scale[:, None].square(), self.total / scale.square()
         self.moments = self.moments * torch.stack([torch.ones_like(scale), scale, scale.square()])
 
@@ -207,9 +217,24 @@ def fill_histograms(model: nn.Module, sample: Sample, influences: Influences, pr
         projection = Projection()
         for batch in with_progress(batches, "Weighing activations", progress):
             with torch.enable_grad(), intercepting_products(model, RunningProduct.run):
-                projection.backward(batch.run(model), 1 / len(batches))
+                projection.backward(_as_used(batch.run(model)), 1 / len(batches))
     per_tensor = {quantizer: each for quantizer, each in influences.items() if quantizer.axis is None}
     return {q: each for q, each in per_tensor.items() if each.histogram.isfinite().all() and each.histogram.any()}
+
+
+def _as_used(outputs: object) -> dict[str, Tensor]:
+    """Return the outputs, with the roots of its probabilities in place of a language model's logits.
+
+    Their squared error is the divergence that perplexity feels. That of the logits is mostly a harmless shift.
+    """
+    found = named_outputs(outputs)
+    return found | {"logits": (found["logits"].float().log_softmax(2) / 2).exp()} if predicts_tokens(found) else found
+
+
+def predicts_tokens(outputs: object) -> bool:
+    """Return whether the outputs are those of a language model."""
+    logits = named_outputs(outputs).get("logits")
+    return logits is not None and logits.dim() == 3 and logits.shape[2] >= _VOCABULARY
 
 
 def _trailing_axes(quantizer: FakeQuantize, readers: dict[str, LayerCall], grouped: bool, survey: Survey) -> int | None:
@@ -239,6 +264,8 @@ def best_range(quantizer: FakeQuantize, influence: Influence, smoothing: Tensor 
     Prefix sums over the sorted values give the error of each candidate without a pass over the bins.
     """
     factor = torch.ones_like(influence.low) if smoothing is None else smoothing
+    if influence.scheme.dynamic:
+        return _dynamic_range(influence, factor)
     values, weights = influence.points()
     values, order = (values * factor[:, None]).reshape(-1).sort()
     values = values.double()
@@ -269,6 +296,22 @@ def best_range(quantizer: FakeQuantize, influence: Influence, smoothing: Tensor 
     return RangeEstimate(errors[index].item() + _weight_error(influence, factor), lows[index], highs[index])
 
 
+def _dynamic_range(influence: Influence, factor: Tensor) -> RangeEstimate:
+    """Return the error of a tensor times ``factor`` whose scales follow its values, and its whole range."""
+    scheme, low, high = influence.scheme, (influence.low * factor).min(), (influence.high * factor).max()
+    steps, weights = scheme.fit(low, high)[0], torch.ones_like(low)
+    if influence.tokens and scheme.per_token:
+        rows = torch.cat(influence.tokens)
+        steps, weights = (rows[:, :-1] * factor).amax(1) / scheme.quant_max, rows[:, -1]
+    elif influence.ends:
+        ends = torch.stack(influence.ends)
+        steps = scheme.fit((ends[:, 0, :-1] * factor).amin(1), (ends[:, 1, :-1] * factor).amax(1))[0]
+        weights = ends[:, 0, -1]
+    squared_step = (steps.square() * weights).sum() / weights.sum().clamp(min=1e-30)
+    error = squared_step / 12 * (influence.histogram.sum(1) / factor.square()).sum()
+    return RangeEstimate(error.item() + _weight_error(influence, factor), low, high)
+
+
 def _weight_error(influence: Influence, smoothing: Tensor) -> float:
     """Return the readers' weight rounding error, as output error at the rate that holds for their input."""
     if influence.trailing_axes is None or not influence.readers:
@@ -285,7 +328,7 @@ def _weight_error(influence: Influence, smoothing: Tensor) -> float:
         power = layer.by_input_channel(variance * smoothing.square(), weight).expand_as(weight)
         power = power.movedim(layer.output_axis, 0).flatten(1).sum(1)
         noise += (scheme.fit(low, high)[0].square() / 12 * power).sum().item()
-    return WEIGHT_ERROR_SHARE * noise * influence.total.sum().item() / max(signal, 1e-30)
+    return _WEIGHT_ERROR_SHARE * noise * influence.total.sum().item() / max(signal, 1e-30)
 
 
 def channel_clips(influence: Influence) -> Tensor:
