@@ -75,7 +75,7 @@ class ConfigOptions:
     backend: Annotated[
         str | None, Option(help="tensorrt, onnxruntime, openvino or another.  [default: tensorrt; hf: onnxruntime]")
     ] = None
-    config: Annotated[Path | None, Option(help="A YAML file with the keys of the Python config.")] = None
+    config: Annotated[Path | None, Option(help="A YAML file with the keys of the Python config, or int4.")] = None
     weight_bits: Annotated[int | None, Option(help="The width of weights.  [default: the backend's]")] = None
     activation_bits: Annotated[int | None, Option(help="The width of activations.  [default: the backend's]")] = None
     exclude: Annotated[list[str] | None, Option(help="A layer or pattern to leave in float. Repeat for more.")] = None

@@ -4,15 +4,19 @@ from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
 
+from fxquant.api.presets import int4_config
 from fxquant.cli.options import ConfigOptions
 from fxquant.config import Config
 from fxquant.custom_quantizer.rules import function_name
 from fxquant.errors import ConfigError
 
 
-def read_config(options: ConfigOptions) -> dict[str, Any]:
+def read_config(options: ConfigOptions, default_backend: str = "tensorrt") -> dict[str, Any]:
     try:
-        given = None if options.config is None else YAML(typ="safe", pure=True).load(options.config)
+        if str(options.config).lower() == "int4":
+            given = int4_config(options.backend or default_backend)
+        else:
+            given = None if options.config is None else YAML(typ="safe", pure=True).load(options.config)
         config = Config.parse(given, function_name).as_dict()
     except OSError as error:
         raise ConfigError(f"Cannot read '{options.config}': {error.strerror}. Check the path.") from error

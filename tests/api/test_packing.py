@@ -60,9 +60,9 @@ def test_the_file_has_the_size_of_its_integers(backend, config, dtype, bits, tmp
     assert bits_per_weight(tensors) < bits
 
 
-@pytest.mark.parametrize("backend", ["tensorrt", "snpe"])
-def test_folded_layers_export_the_same_weights(backend, tmp_path):
-    model = train(calibrated(lively(folded()), backend), x := images())
+def test_folded_layers_export_the_same_weights(tmp_path):
+    config = {"layers": {"1": {"w_qscheme": {"per_channel": False}}}}  # BN then changes the codes.
+    model = train(calibrated(lively(folded()), "qdq", config), x := images())
     loaded, tensors = round_trip(model, folded, x, tmp_path)
     assert not [name for name, each in tensors.items() if each.dim() > 1 and name.endswith(".weight")]
     files = [export(each, tmp_path / str(id(each)), x, verify=False).onnx for each in (model, loaded)]

@@ -1,10 +1,14 @@
 """Tiny models of transformers, and their inputs."""
 
+import os
+
+import pytest
 import torch
 import transformers
 
 from tests.helpers import calibrated, flat
 
+slow = pytest.mark.skipif(not os.environ.get("FXQUANT_TEST_SLOW"), reason="set FXQUANT_TEST_SLOW=1 to run it")
 SIZES = {"vocab_size": 80, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 

@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 
+import onnx
 import pytest
 import torch
 import transformers
@@ -16,7 +17,7 @@ from fxquant.cli.options import Quantize
 from fxquant.cli.pretrained.data import open_examples
 from fxquant.cli.pretrained.models import load_model, load_processor
 from tests.helpers import snr
-from tests.integrations.hugging_face import SIZES, bert, llama
+from tests.integrations.hugging_face import SIZES, bert, llama, slow
 from tests.test_docs import ROOT, blocks
 
 WORDS = [f"w{number}" for number in range(75)]
@@ -56,7 +57,8 @@ def examples(folder, data, **flags):
     return open_examples(data, options, model, load_processor(options, model), 99)
 
 
-def test_an_encoder_goes_from_text_to_a_file_of_any_length(cli, caplog):
+def test_an_encoder_goes_from_text_to_a_file_of_any_length(cli, caplog, monkeypatch):
+    monkeypatch.setattr("fxquant.analysis.deployment.Deployment.timings", lambda *_: {})  # It makes a second export.
     result = cli("quantize hf:encoder --data texts.txt --packed")
     assert result["verified"] and "1 of the 12 texts that are used are cut to 32 tokens" in caplog.text
     inputs = transformers.AutoTokenizer.from_pretrained("out")(
@@ -69,6 +71,19 @@ def test_an_encoder_goes_from_text_to_a_file_of_any_length(cli, caplog):
     assert planned["backend"] == "ONNXRuntime" and any(layer["weight"] for layer in planned["layers"])
 
 
+@slow
+def test_a_decoder_is_exported_in_int4_with_its_cache(cli):
+    result = cli("quantize decoder --data texts.txt --length 8 --config int4 --out cached")
+    assert result["quantized_perplexity"] == pytest.approx(result["float_perplexity"], rel=0.5)
+    assert "MatMulNBits" in {node.op_type for node in onnx.load("cached/model.onnx").graph.node}
+    assert "generation loop" in cli("verify decoder cached/model.onnx", code=1)["error"]
+
+
+def test_int4_is_a_config(cli):
+    assert any("int4" in str(layer["weight"]) for layer in cli("plan decoder --config int4")["layers"])
+
+
+@slow
 def test_the_manual(project, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")

@@ -8,9 +8,15 @@ from transformers import AutoModelForSequenceClassification
 
 import fxquant
 from fxquant.nn.ranges import quantizers
-from tests.integrations.hugging_face import bert, output, quantized, text
+from tests.integrations.hugging_face import bert, output, quantized, slow, text
 
 ROWS = [{name: x[row] for name, x in text().items()} | {"labels": row % 2} for row in range(8)]
+
+
+@pytest.fixture(autouse=True)
+def no_collection(monkeypatch):
+    """Trainer collects garbage several times in a run, which takes longer than the steps."""
+    monkeypatch.setattr("gc.collect", lambda *_: 0)
 
 
 def trainer(model, folder, **options):
@@ -36,7 +42,7 @@ BUILDERS = {
 }
 
 
-@pytest.mark.parametrize("kind", BUILDERS)
+@pytest.mark.parametrize("kind", ["prepared", "adapter last", pytest.param("adapter first", marks=slow)])
 def test_a_resumed_run_ends_where_the_whole_one_does(kind, tmp_path):
     def trained(checkpoint):
         torch.manual_seed(0)

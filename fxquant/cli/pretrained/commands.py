@@ -44,7 +44,7 @@ _CHECKPOINT = "{}_checkpoint"
 def quantize(options: Quantize) -> Result:
     check_file_name(options.name)
     release_of(options.tensorrt_version)
-    config, given = read_config(options), load_model(options)
+    config, given = read_config(options, ONNXRUNTIME.name), load_model(options)
     backend, model = _backend(options, given), _in_float(given)
     with_cache = model.can_generate() and backend.name == ONNXRUNTIME.name
     _check_output(options, with_cache)
@@ -177,7 +177,7 @@ def _with_perplexity(
 
 
 def plan(options: Plan) -> Result:
-    config, model = read_config(options), load_model(options)
+    config, model = read_config(options, ONNXRUNTIME.name), load_model(options)
     backend, example = _backend(options, model), None
     if backends_in(model):
         return commands.plan_result(model)
