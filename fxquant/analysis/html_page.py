@@ -102,11 +102,13 @@ def error_chart(errors: LayerErrors) -> str:
     """Return a chart of each layer's share of the output error, and of its signal to noise."""
     figure, numbers = Figure((10, 4.4), layout="constrained"), range(1, len(errors.layers) + 1)
     top, bottom = figure.subplots(2, sharex=True)
-    top.vlines(numbers, 0, [each.effect for each in errors.layers], _RED, linewidth=min(8, max(1, 400 / len(numbers))))
+    top.vlines(
+        numbers, 0, [each.effect for each in errors.layers], _RED, linewidth=min(8, max(1, 400 / (len(numbers) or 1)))
+    )
     for layer in errors.worst(3):
         number = errors.layers.index(layer) + 1
         top.annotate(str(number), (number, layer.effect), (0, 2), textcoords="offset points", ha="center")
-    top.set(ylabel="share of output error", ylim=(0, 1.15 * max(each.effect for each in errors.layers) or 1))
+    top.set(ylabel="share of output error", ylim=(0, 1.15 * max((x.effect for x in errors.layers), default=0) or 1))
     top.yaxis.set_major_formatter(PercentFormatter(1, 0))
     for kind, colour in (("alone", _GREY), ("accumulated", _BLUE)):
         values = [getattr(each, kind).snr for each in errors.layers]

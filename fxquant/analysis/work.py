@@ -12,6 +12,7 @@ from fxquant.fake_quantize import FakeQuantize
 from fxquant.graph.ops import function_op, multiply_adds
 from fxquant.kinds import PRODUCTS, Kind
 from fxquant.nn.interception import intercept
+from fxquant.nn.recurrent import Recurrence, Results
 from fxquant.nn.stored import stored_modules
 from fxquant.nn.weights import Operands
 from fxquant.ptq.core.inspection import LayerCall, Survey, intercepting_layers
@@ -63,7 +64,13 @@ def quantized_share(model: nn.Module, batch: RecordedBatch) -> float:
             counter.rounded[operands.weight] = True
         return operands
 
-    with evaluating(model), intercepting_layers(model, layer), intercept(model, activation=activation), counter:
+    def recurrence(name: str, module: nn.Module, own: Recurrence, *args: object) -> Results:
+        before, results = counter.total, own(*args)
+        counter.quantized += counter.total - before  # Only an integer LSTM runs as products.
+        return results
+
+    handlers = intercept(model, activation=activation, recurrence=recurrence)
+    with evaluating(model), intercepting_layers(model, layer), handlers, counter:
         batch.run(model)
     return counter.quantized / max(counter.total, 1)
 

@@ -1,5 +1,7 @@
 """Recurrent layers with integer weights, and ONNX Runtime's integer LSTM."""
 
+import re
+
 import onnx
 import pytest
 import torch
@@ -100,6 +102,12 @@ def test_packed_sequences_are_as_in_float_and_so_are_gradients(lengths, both_way
         results.append([torch.cat(unpack_sequence(y)), h, c, each.weight_ih_l0.grad])
     assert_same(*results, 25)
     assert not torch.equal(results[0][0], results[1][0])
+
+
+def test_the_report_of_a_model_with_no_other_layer_counts_its_lstm(tmp_path):
+    model, x = prepared(rnn := nn.LSTM(16, 8)), torch.randn(4, 4, 16)
+    text = str(fxquant.report(Wrapped(rnn), model, [x], tmp_path / "report.html", progress=False))
+    assert re.search(r"Quantized work +100", text)
 
 
 def test_what_cannot_be_written_is_named(tmp_path):
