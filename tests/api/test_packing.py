@@ -14,6 +14,7 @@ from fxquant.errors import CheckpointError, ConfigError
 from fxquant.nn.ranges import quantizers
 from tests.api.test_checkpoint import FIXTURES, Saved
 from tests.helpers import Residual, calibrated, cbr, export, images, lively, train
+from tests.integrations.hugging_face import slow
 
 
 def wide():
@@ -60,6 +61,7 @@ def test_the_file_has_the_size_of_its_integers(backend, config, dtype, bits, tmp
     assert bits_per_weight(tensors) < bits
 
 
+@slow
 def test_folded_layers_export_the_same_weights(tmp_path):
     config = {"layers": {"1": {"w_qscheme": {"per_channel": False}}}}  # BN then changes the codes.
     model = train(calibrated(lively(folded()), "qdq", config), x := images())

@@ -57,6 +57,7 @@ def examples(folder, data, **flags):
     return open_examples(data, options, model, load_processor(options, model), 99)
 
 
+@slow
 def test_an_encoder_goes_from_text_to_a_file_of_any_length(cli, caplog, monkeypatch):
     monkeypatch.setattr("fxquant.analysis.deployment.Deployment.timings", lambda *_: {})  # It makes a second export.
     result = cli("quantize hf:encoder --data texts.txt --packed")

@@ -76,6 +76,7 @@ def test_an_adapter_brings_its_scales_to_a_saved_base(tmp_path):
         assert torch.equal(output(cls.from_pretrained(tmp_path / "checkpoint-2")), output(adapted.eval()))
 
 
+@slow
 def test_an_adapter_that_transformers_adds_keeps_the_scales(tmp_path):
     quantized(bert()).save_pretrained(tmp_path / "base")
     model = AutoModelForSequenceClassification.from_pretrained(tmp_path / "base")
