@@ -33,7 +33,7 @@ MODELS = {
     "DINOv2": ("facebook/dinov2-small", transformers.AutoModel),
     "Whisper": ("openai/whisper-tiny", transformers.AutoModel),
     "E5": ("intfloat/e5-small-v2", transformers.AutoModel),
-    "RoBERTa": ("FacebookAI/roberta-base", transformers.AutoModel),
+    "T5": ("google-t5/t5-small", transformers.T5EncoderModel),
 }
 SHAPES = [(1, 16), (16, 64), (2, 512)]
 # The opset of each peer's float export, and its options. At 23 torch writes the Attention operator, which is faster,
