@@ -78,6 +78,7 @@ def quantized_share(model: nn.Module, batch: RecordedBatch) -> float:
 def weight_sizes(model: nn.Module, batch: RecordedBatch) -> dict[str, float]:
     """Return the MiB that the parameters take in float32, and with each quantized weight at its width."""
     stored = stored_modules(model)
+    weights: list[tuple[Tensor, FakeQuantize]]
     weights = [(x, each.weight_fake_quant) for each in stored for x in each.parameters(recurse=False) if x.dim() == 2]
     weights += [
         (call.parameter, call.quantizer) for call in Survey(model, batch).calls

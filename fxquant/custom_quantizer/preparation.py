@@ -22,6 +22,7 @@ from fxquant.kinds import LAYERS, Kind
 from fxquant.nn import QuantizedLayer
 from fxquant.nn.parts import standalone
 from fxquant.nn.ranges import quantizers
+from fxquant.nn.stored import StoredWeights
 from fxquant.utils.modules import PREPARATION, unwrap, user_class
 from fxquant.utils.snapshots import snapshot
 
@@ -122,6 +123,7 @@ def get_plan(model: nn.Module) -> Plan:
     def is_listed(op: OpPlan) -> bool:
         is_removed = op.kind in LAYERS and op.name not in present
         is_called = isinstance(layer := modules.get(op.name), QuantizedLayer) and layer.sites and layer.sites.places()
+        is_called = is_called or isinstance(layer, StoredWeights)
         return bool(op.node or op.reason) or not (is_removed or (op.name in borrowed and not is_called))
 
     reason = "it was added after preparing; calibrate again to quantize it"

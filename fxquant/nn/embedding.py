@@ -56,7 +56,7 @@ class QuantizedEmbedding(StoredWeights):
     weight: Tensor
     find_head: "Callable[[QuantizedEmbedding], Head | None] | None" = None
 
-    def forward(self, *args: object, **kwargs: object) -> object:
+    def forward(self, *args: Any, **kwargs: Any) -> object:
         forward = user_class(self).forward
         return (type(self)._embed if forward is nn.Embedding.forward else forward)(self, *args, **kwargs)
 

@@ -50,7 +50,7 @@ class QuantizedRecurrent(StoredWeights):
     def takes(self, function: Callable[..., object], args: Sequence[object]) -> bool:
         return function in _FUNCTIONS
 
-    def call(self, function: Recurrence, *args: Any) -> Results:  # type: ignore[override]
+    def call(self, function: Recurrence, *args: Any) -> Results:
         self.note_call()
         return self.recur(function, args) if self.rounds() else function(*args)
 

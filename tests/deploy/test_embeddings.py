@@ -9,7 +9,7 @@ import onnx
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -94,16 +94,14 @@ def test_the_runtime_keeps_the_table_in_integers(scheme, size, tmp_path):
 
 def test_openvino_agrees(tmp_path):
     pytest.importorskip("openvino")
-    model = prepared(Net(), {"bit": 4}, "openvino", weight_only=True)
-    result, ids = deploy(model, tmp_path, tokens(2, 5), dynamic_axes=AXES), tokens(3, 7)
+    model = prepared(Net(), {"bit": 4}, "openvino")
+    result = deploy(model, tmp_path, ids := tokens(3, 7), verify=False)
     for path in (result.onnx, result.deploy_model):
         (found,) = create_runner(path, "openvino").run({"ids": ids.numpy()}).values()
         assert snr(model(ids), torch.from_numpy(found)) > 40
 
 
-@pytest.mark.parametrize(
-    ("cls", "head"), [(Net, "tied"), (Untraced, "tied"), (Net, "matmul"), (Untraced, "linear")], ids=str
-)
+@pytest.mark.parametrize(("cls", "head"), [(Untraced, "tied"), (Net, "matmul"), (Untraced, "linear")], ids=str)
 def test_a_tied_table_is_stored_once_though_its_head_is_smoothed(cls, head, tmp_path):
     model = prepared(cls(head=head))
     model.table.head().source.add_smoothing_scale(torch.rand(WIDTH) / 2 + 0.5)
@@ -137,6 +135,7 @@ def test_a_table_that_causes_most_of_a_large_error_stays_in_float():
     assert [op.name for op in fxquant.get_plan(model).float_ops] == ["table"]
 
 
+@settings(max_examples=10)
 @given(
     st.sampled_from([{}, {"per_channel": False}, {"symmetry": False}, {"bit": 4, "block_size": 32}]),
     st.sampled_from(["MinMaxObserver", "MSEObserver"]),

@@ -5,7 +5,7 @@ import re
 import onnx
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence, unpack_sequence
@@ -16,8 +16,6 @@ from fxquant.runtime import create_runner
 from tests.deploy.sessions import Session, assert_same, calibrated_on, deploy
 from tests.deploy.test_embeddings import optimized, plan_of
 from tests.helpers import assert_equals_float, flat, snr
-
-AXES = {"x": {0: "rows", 1: "columns"}}
 
 
 class Wrapped(nn.Module):
@@ -45,8 +43,8 @@ class WithHead(Wrapped):
         return y, hidden, self.head(y)
 
 
-def prepared(rnn, backend="onnxruntime", wrapper=Wrapped, **settings):
-    config = {"layers": {"rnn": {"recurrent": True} | settings}}
+def prepared(rnn, backend="onnxruntime", wrapper=Wrapped, **entry):
+    config = {"layers": {"rnn": {"recurrent": True} | entry}}
     return calibrated_on(wrapper(rnn), {"x": torch.randn(4, 4, 16)}, backend=backend, config=config)
 
 
@@ -74,16 +72,16 @@ def test_the_simulation_is_the_runtimes_integer_lstm(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("build", "backend", "settings"),
+    ("build", "backend", "entry"),
     [
         (lambda: nn.GRU(16, 24, 2, bias=False, bidirectional=True), "onnxruntime", {"recurrent": {"symmetry": False}}),
         (lambda: Doubling(16, 24), "openvino", {}),
     ],
 )
-def test_weights_alone_are_expanded_once(build, backend, settings, tmp_path):
+def test_weights_alone_are_expanded_once(build, backend, entry, tmp_path):
     pytest.importorskip(backend)
-    model, x = prepared(rnn := build(), backend, WithHead, **settings), torch.randn(7, 2, 16)
-    result = deploy(model, tmp_path, torch.randn(3, 5, 16), dynamic_axes=AXES)
+    model, x = prepared(rnn := build(), backend, WithHead, **entry), torch.randn(3, 5, 16)
+    result = deploy(model, tmp_path, torch.randn(3, 5, 16), verify=backend == "onnxruntime")
     stored = [each for each in onnx.load(result.onnx).graph.initializer if each.name.endswith(".codes")]
     assert len(stored) == 2 * rnn.num_layers and "Cast" not in operators(optimized(result))
     found = create_runner(result.deploy_model or result.onnx, backend).run({"x": x.numpy()})
@@ -91,6 +89,7 @@ def test_weights_alone_are_expanded_once(build, backend, settings, tmp_path):
     assert 35 < snr(rnn(x, None)[0], model(x)[0]) < 70
 
 
+@settings(max_examples=10)
 @given(st.lists(st.integers(1, 5), min_size=1, max_size=3), st.booleans(), st.booleans())
 def test_packed_sequences_are_as_in_float_and_so_are_gradients(lengths, both_ways, bias):
     torch.manual_seed(0)

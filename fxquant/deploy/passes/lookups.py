@@ -86,13 +86,13 @@ class LookupPass(MarkerPass):
         for value in self.editor.graph.initializers.values():
             tensor = value.const_value
             is_like = tensor is not None and tensor.shape == array.shape and tensor.dtype.numpy() == array.dtype
-            if is_like and np.array_equal(tensor.numpy(), array):
+            if tensor is not None and is_like and np.array_equal(tensor.numpy(), array):
                 return value
         return None
 
     def _add(self, op: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
         result = self.editor.add(self._node, f"{self._name}_{op.lower()}", op, *inputs, **attributes)
-        result.dtype = attributes.get("to", inputs[0].dtype)
+        result.type = ir.TensorType(attributes["to"]) if "to" in attributes else inputs[0].type
         return result
 
     def _constant(self, part: str, array: np.ndarray) -> ir.Value:

@@ -23,7 +23,8 @@ class PythonCall(nn.Module):
             given = (*enumerate(args), *kwargs.items())
             return [(x, Source(self.names[key])) for key, x in given if key in self.names and isinstance(x, Tensor)]
 
-        return uncompiled(invoke)(self.sites, "forward", constants, functools.partial(self.function, *args, **kwargs))
+        call = functools.partial(self.function, *args, **kwargs)
+        return uncompiled(invoke)(self, self.sites, "forward", constants, call)
 
     def extra_repr(self) -> str:
         return self.function.__name__
