@@ -86,7 +86,7 @@ class _Reads(TorchFunctionMode):
         finally:
             self._rounding = earlier
 
-    def stored_call(self, module: StoredWeights, *args: object, **kwargs: object) -> object:
+    def stored_call(self, module: StoredWeights, *args: Any, **kwargs: Any) -> object:
         """Stand in for the call of an embedding or a recurrent layer."""
         reader = _Reader(module.weight_fake_quant, module.rounded_rows, rescales=False)
         if isinstance(module, QuantizedEmbedding) and (head := module.head()) is not None:

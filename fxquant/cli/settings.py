@@ -14,7 +14,7 @@ from fxquant.errors import ConfigError
 def read_config(options: ConfigOptions, default_backend: str = "tensorrt") -> dict[str, Any]:
     try:
         if str(options.config).lower() == "int4":
-            given = int4_config(options.backend or default_backend)
+            given: Any = int4_config(options.backend or default_backend)
         else:
             given = None if options.config is None else YAML(typ="safe", pure=True).load(options.config)
         config = Config.parse(given, function_name).as_dict()

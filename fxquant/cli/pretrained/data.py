@@ -118,7 +118,7 @@ def image_inputs(processor: Any, size: str | None, image: Image.Image) -> dict[s
     return {"pixel_values": processor(images=image, return_tensors="pt", **settings)["pixel_values"][0]}
 
 
-def _images(folder: Path, options: ImageOptions, processor: Any) -> Examples:
+def _images(folder: Path, options: Quantize | Bench, processor: Any) -> Examples:
     refuse(options, ("mean", "std", "letterbox", "stretch"), "is not for a model whose processor prepares the images")
     check_labels_exist(options)
     if options.labels and is_annotation_source(options.labels):
