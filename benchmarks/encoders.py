@@ -98,6 +98,14 @@ def write_files(model, calibration, axes, folder):
         fxquant.convert_deploy(quantized, "ONNXRuntime", dummy_input=example, **options)
 
 
+def bare_size(path):
+    """Return the size of a file without the notes that torch's exporter leaves on each node."""
+    model = onnx.load(path)
+    for node in model.graph.node:
+        del node.metadata_props[:]
+    return model.ByteSize()
+
+
 def arrays(batch):
     return {key: x.numpy() for key, x in batch.items()}
 
@@ -144,7 +152,8 @@ def main():
         (folder := args.work / label).mkdir(parents=True, exist_ok=True)
         write_files(model, calibration, axes, folder)
         paths = {tool: folder / f"{tool}.onnx" for tool in ("ours", *PEERS, "float-23")}
-        print(f"{label}: size over the peer's {paths['ours'].stat().st_size / paths['peer'].stat().st_size:.3f}")
+        size = paths["ours"].stat().st_size
+        print(f"{label}: {size / 1e6:.1f} MB, {size / bare_size(paths['peer']):.3f} of the peer's")
         if "errors" not in args.skip:
             exact = first_outputs(paths["float-23"], scoring)
             ours, peer = (photos.snr(exact, first_outputs(paths[tool], scoring)) for tool in ("ours", "peer"))
