@@ -113,7 +113,9 @@ def _text(name):
     config = transformers.AutoConfig.for_model(name, **sizes.get(name, _SMALL), **_TOKENS)
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM.from_config(config), (*_padded_tokens(), torch.randint(500, (2, 8)))
-    return transformers.AutoModelForCausalLM.from_config(config), _padded_tokens()
+    tokens, mask = _padded_tokens()
+    inputs = (tokens, None, mask) if name == "gpt2" else (tokens, mask)  # GPT-2 takes its cache second.
+    return transformers.AutoModelForCausalLM.from_config(config), inputs
 
 
 def _speech(name):
