@@ -72,7 +72,7 @@ def compile_model(model: onnx.ModelProto, shapes: Mapping[str, Shape], cpu: str)
     # The importer warns of every dynamic axis and every name that is no identifier, and prints what it then raises.
     with warnings.catch_warnings(), redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")
-        plain = with_plain_attention(widened(model))
+        plain = widened(with_plain_attention(model))
         module = from_onnx(plain, shape_dict={name: list(shape) for name, shape in shapes.items()})
     with target:
         module = tvm.relax.transform.DecomposeOpsForInference()(module)

@@ -108,3 +108,13 @@ def test_a_comparison_leaves_padding_out():
     comparison, exact = Comparison(bert()), torch.randn(8, 8, 4)
     comparison.add(text(), exact, exact * 1.01 + (text()["attention_mask"] == 0)[..., None])
     assert comparison.figures()["snr_db"] == pytest.approx(40, abs=0.1)
+
+
+def test_another_release_of_transformers_still_prepares(monkeypatch):
+    class Own(transformers.BertModel):
+        pass
+
+    model = Own(transformers.BertConfig(num_hidden_layers=1, hidden_size=12, intermediate_size=12, vocab_size=9))
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.57.1")
+    with pytest.warns(UserWarning, match="With transformers 4.57.1, from_pretrained cannot"):
+        assert fxquant.get_plan(fxquant.prepare_by_platform(model, "onnxruntime")).ops

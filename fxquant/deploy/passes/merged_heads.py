@@ -6,6 +6,7 @@ Here split turns [batch, length, heads * width] into [batch, heads, length, widt
 """
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -34,9 +35,10 @@ class MergedHeadsPass(NodePass):
         if len(sizes) < 3 or len(node.inputs) > 4 or len(node.outputs) > 1:
             raise Declined("its heads come from a cache or a computation")
         merged = [self._merged(node, x, heads * width) for x, (heads, width) in zip(split, sizes, strict=True)]
-        attributes = {**node.attributes, "q_num_heads": sizes[0][0], "kv_num_heads": sizes[1][0]}
-        (batch, length, *_), width = split[0].shape or (), sizes[2][1]
-        y = ir.val(self.editor.fresh(f"{result.name}_merged"), result.dtype, [batch, length, sizes[0][0] * width])
+        attributes: dict[str, Any] = {**node.attributes, "q_num_heads": sizes[0][0], "kv_num_heads": sizes[1][0]}
+        width = sizes[2][1]
+        shape = ir.Shape([*(split[0].shape or ())[:2], sizes[0][0] * width])
+        y = ir.val(self.editor.fresh(f"{result.name}_merged"), result.dtype, shape)
         node.prepend(ir.node("Attention", [*merged, *node.inputs[3:]], attributes, outputs=[y], name=node.name))
         self._bypass_reshapes(result, result)
         for swap in filter(_swaps_heads, result.consumers()):

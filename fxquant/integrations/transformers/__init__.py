@@ -4,9 +4,12 @@
 import importlib.util
 
 from fxquant.errors import ConfigError
+from fxquant.utils.hugging_face import INSTALL, unsupported_release
 
 if importlib.util.find_spec("transformers") is None:
-    raise ConfigError("transformers is not installed. Install it with: pip install 'fxquant[transformers]'")
+    raise ConfigError(f"transformers is not installed. Install it with: {INSTALL}")
+if unsupported_release():
+    raise ConfigError(f"This needs another release of transformers than {unsupported_release()}. Run: {INSTALL}")
 
 from fxquant.integrations.transformers.adapters import wrap_peft_save_pretrained
 from fxquant.integrations.transformers.decoder_inputs import with_decoder_inputs
