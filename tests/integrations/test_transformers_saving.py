@@ -1,6 +1,7 @@
 """save_pretrained and from_pretrained."""
 
 import abc
+import sys
 
 import pytest
 import torch
