@@ -29,8 +29,9 @@ _DECODES = "it decodes the head's probabilities"
 
 def head_settings(model: nn.Module, batch: RecordedBatch) -> dict[str, dict[str, object]]:
     """Return the entries of a config's ``layers`` that the heads of a prepared model need."""
-    in_float = {name: {"exclude": reason} for name, reason in find_head_layers(model, batch).items()}
-    return wider_heads(model, batch) | in_float
+    settings = wider_heads(model, batch)
+    settings.update({name: {"exclude": reason} for name, reason in find_head_layers(model, batch).items()})
+    return settings
 
 
 def wider_heads(model: nn.Module, batch: RecordedBatch) -> dict[str, dict[str, object]]:

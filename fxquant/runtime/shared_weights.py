@@ -26,7 +26,8 @@ def save_together(models: Mapping[str, ir.Model], folder: Path, data: str) -> No
     written = ir.external_data.convert_tensors_to_external(list(tensors.values()), folder, data, alignment=4096)
     for values, x in zip(equal.values(), written, strict=True):
         for value in values:
-            place = {"shape": x.shape, "name": str(value.name), "base_dir": folder}
-            value.const_value = ir.ExternalTensor(data, x.offset, x.length, x.dtype, **place)
+            value.const_value = ir.ExternalTensor(
+                data, x.offset, x.length, x.dtype, shape=x.shape, name=str(value.name), base_dir=folder
+            )
     for name, model in models.items():
         ir.save(model, folder / name, format="protobuf")

@@ -95,7 +95,7 @@ def require_quantizing(model: nn.Module) -> None:
         )
 
 
-def export_copy(model: nn.Module, share_parameters: bool = True) -> nn.Module:
+def export_copy[M: nn.Module](model: M, share_parameters: bool = True) -> M:
     """Return a copy in eval mode, in float32 on the CPU, that makes no new quantizers."""
     require_quantizing(model)
     is_ready = all(each.is_cpu and each.dtype == torch.float32 for each in model.parameters())
@@ -109,7 +109,7 @@ def export_copy(model: nn.Module, share_parameters: bool = True) -> nn.Module:
     return copy
 
 
-def unquantized_copy(model: nn.Module, share_parameters: bool = True) -> nn.Module:
+def unquantized_copy[M: nn.Module](model: M, share_parameters: bool = True) -> M:
     """Return an ``export_copy`` with quantization off."""
     Switch().apply(copy := export_copy(model, share_parameters))
     return copy

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from transformers import PreTrainedModel
 
 from fxquant.errors import ConfigError
 from fxquant.utils.modules import device_of, evaluating
@@ -12,7 +13,7 @@ from fxquant.utils.trees import to_device
 
 @torch.no_grad()
 def with_decoder_inputs(
-    model: nn.Module, batches: Iterable[Mapping[str, Tensor]], max_new_tokens: int = 32, **options: object
+    model: PreTrainedModel, batches: Iterable[Mapping[str, Tensor]], max_new_tokens: int = 32, **options: object
 ) -> list[dict[str, Tensor]]:
     """Return the batches with ``decoder_input_ids``: the tokens that the float ``model`` generates for each.
 
@@ -31,11 +32,11 @@ def with_decoder_inputs(
 
 
 def _generated(
-    model: nn.Module, batch: dict[str, Tensor], count: int, options: Mapping[str, object]
+    model: PreTrainedModel, batch: dict[str, Tensor], count: int, options: Mapping[str, object]
 ) -> dict[str, Tensor]:
     # Only in a dict does Whisper return the tokens of its prompt too.
     settings = {"max_new_tokens": count, "num_return_sequences": 1, "return_dict_in_generate": True, **options}
-    tokens = model.generate(**batch, **settings)["sequences"][:, :-1].cpu()
+    tokens = model.generate(**batch, **settings)["sequences"][:, :-1].cpu()  # type: ignore[operator]
     ends = model.generation_config.eos_token_id
     ended = torch.isin(tokens, torch.tensor([] if ends is None else ends))
     ended[:, 0] = False  # BART starts with the token that ends a text.

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
-from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from fxquant.integrations.transformers.steps import (
     PAST,
@@ -63,9 +63,15 @@ def _batch(text: Tensor, lengths: Sequence[int], pads_left: bool) -> Tensors:
     return {"input_ids": tokens, "attention_mask": mask.flip(1) if pads_left else mask}
 
 
-def generate(
-    model: PreTrainedModel, prompt: Prompt, count: int = NEW_TOKENS
-) -> GenerateDecoderOnlyOutput | GenerateEncoderDecoderOutput:
+class Generated(NamedTuple):
+    """The new ``tokens``, the ``logits`` from which each was chosen, and the cache after them."""
+
+    tokens: Tensor
+    logits: Tensor
+    cache: object
+
+
+def generate(model: PreTrainedModel, prompt: Prompt, count: int = NEW_TOKENS) -> Generated:
     """Return the result of transformers' own greedy loop, with no rule that bans or forces tokens or ends it early."""
     given = {"input_ids": prompt.tokens, "attention_mask": prompt.mask}
     start = None
@@ -75,7 +81,8 @@ def generate(
     own, model.generation_config = model.generation_config, GenerationConfig(decoder_start_token_id=start)
     try:
         options = {"use_cache": True, "return_dict_in_generate": True, "output_logits": True}
-        return GenerationMixin.generate(model, **given, max_new_tokens=count, **options)
+        result = GenerationMixin.generate(model, **given, max_new_tokens=count, **options)
+        return Generated(result.sequences[:, -count:], torch.stack(result.logits, 1), result.cache)
     finally:
         model.generation_config = own
 

@@ -22,7 +22,7 @@ from fxquant.deploy.export.tracing import export_marked
 from fxquant.deploy.verification.verify import Verification, verify_call
 from fxquant.deploy.writers.graphs import qdq_graph
 from fxquant.errors import ConfigError, ExportError, VerificationError
-from fxquant.integrations.transformers.decoding import NEW_TOKENS, decode, generate, level, open_file
+from fxquant.integrations.transformers.decoding import decode, generate, level, open_file
 from fxquant.integrations.transformers.genai_config import genai_obstacle, unknown_settings, write_genai_config
 from fxquant.integrations.transformers.rehearsal import SAME_DB, Rehearsal
 from fxquant.integrations.transformers.steps import STEPS, TOTAL, CausalStep, Step, dynamic_axes, steps_of
@@ -244,8 +244,7 @@ def _verify_decoding(model: PreTrainedModel, rehearsal: Rehearsal, folder: Path)
     same, levels = [], []
     for prompt in rehearsal.prompts:
         with plain_modes():
-            result = generate(simulated, prompt)
-            tokens, expected = result.sequences[:, -NEW_TOKENS:], torch.stack(result.logits, 1)
+            tokens, expected, _ = generate(simulated, prompt)
             found = torch.stack(list(decode(runs, prompt, tokens[:, :-1].split(1, 1), rehearsal.empty)), 1)
             levels.append(level(expected, found))
             # A code that flips changes later ones, but by no more than rounding itself does.

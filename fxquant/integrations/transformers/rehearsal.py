@@ -11,7 +11,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from fxquant.deploy.export.flat_model import unquantized_copy
 from fxquant.errors import ExportError, FxquantError
 from fxquant.integrations.transformers.decoding import Prompt, decode, generate, level, prompts_from
-from fxquant.integrations.transformers.steps import PAST, Step, Tensors, steps_of
+from fxquant.integrations.transformers.steps import PAST, Step, Tensors, steps_of, tensors_of
 
 SAME_DB = 70  # Beyond this, logits differ by float error alone.
 _REMEDY = "fxquant.convert_deploy still exports its forward, without a cache."
@@ -24,15 +24,14 @@ class Rehearsal:
         self.model = unquantized_copy(model)
         self.prompts = prompts_from(model, example, model.generation_config.decoder_start_token_id or 0)
         try:
-            result = generate(self.model, self.prompts[0], count := 4)
-            layers = _checked_layers(self.model, result.cache)
+            self._tokens, self._logits, cache = generate(self.model, self.prompts[0], 4)
+            layers = _checked_layers(self.model, cache)
             self.steps = steps_of(self.model, len(layers), all_logits)
             self.empty = {
                 f"{PAST}.{index}.{end}": x[:1, :, :0]
                 for index, layer in enumerate(layers)
-                for end, x in (("key", layer.keys), ("value", layer.values))
+                for end, x in zip(("key", "value"), tensors_of(layer), strict=True)
             }
-            self._tokens, self._logits = result.sequences[:, -count:], torch.stack(result.logits, 1)
             found = level(self._logits, self.logits(self.prompts[0], self._tokens))
         except FxquantError:
             raise
@@ -76,10 +75,11 @@ def _checked_layers(model: PreTrainedModel, cache: object) -> list[DynamicLayer]
     for layer in cache.layers:
         if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
             raise ExportError(f"{name} has a {type(layer).__name__} in its cache, which cannot be exported. {_REMEDY}")
-    windows = [layer.sliding_window for layer in cache.layers if layer.is_sliding]
+    layers = [layer for layer in cache.layers if isinstance(layer, DynamicLayer)]
+    windows = [layer.sliding_window for layer in layers if isinstance(layer, DynamicSlidingWindowLayer)]
     windows += [config.window_size] if "local" in getattr(config, "attention_layers", ()) else []  # GPT-Neo's.
     if windows and min(windows) < getattr(config, "max_position_embeddings", torch.inf):
         raise ExportError(
             f"{name} attends within a window of {min(windows)} tokens, and such a cache cannot be exported. {_REMEDY}"
         )
-    return [layer for layer in cache.layers if layer.is_initialized]  # Whisper's has as many as its encoder.
+    return [layer for layer in layers if layer.is_initialized]  # Whisper's has as many as its encoder.

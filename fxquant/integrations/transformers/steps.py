@@ -145,7 +145,7 @@ class FirstStep(Step):
         own, cross = DynamicCache(), DynamicCache()
         logits = self.logits(given, EncoderDecoderCache(own, cross))
         layers = zip(own.layers, cross.layers, strict=True)
-        return logits, *(x for pair in layers for layer in pair for x in (layer.keys, layer.values))
+        return logits, *(x for pair in layers for layer in pair for x in tensors_of(layer))
 
     def logits(self, given: Tensors, cache: EncoderDecoderCache) -> Tensor:
         return self.model(
@@ -191,7 +191,13 @@ def _take_rows(x: Tensor, indices: Tensor, dim: int) -> Tensor:
 
 
 def _tensors(cache: DynamicCache) -> Iterator[Tensor]:
-    return (x for layer in cache.layers for x in (layer.keys, layer.values))
+    return (x for layer in cache.layers for x in tensors_of(layer))
+
+
+def tensors_of(layer: object) -> tuple[Tensor, Tensor]:
+    """Return the keys and the values that one layer of a cache holds."""
+    assert isinstance(layer, DynamicLayer) and layer.keys is not None and layer.values is not None
+    return layer.keys, layer.values
 
 
 def steps_of(model: PreTrainedModel, layers: int, all_logits: bool) -> list[Step]:
