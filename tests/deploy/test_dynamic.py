@@ -153,6 +153,15 @@ def test_an_encoder_is_fused_fully_and_is_right_at_other_lengths(tmp_path):
     assert_same(prepared(**other).last_hidden_state, run(result.onnx, *other.values()))
 
 
+def test_rotary_embeddings_serve_a_whole_batch(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "vocab_size": 50, "use_cache": False}
+    model = transformers.LlamaModel(transformers.LlamaConfig(num_hidden_layers=1, **sizes))
+    example, config = {"input_ids": torch.randint(50, (3, 9))}, {"extra_quantizer_dict": {"exclude_attention": True}}
+    prepared = calibrated_on(model, example, backend="onnxruntime", config=config)
+    result = deploy(prepared, tmp_path, example, dynamic_axes={"input_ids": {0: "batch", 1: "length"}})
+    assert_same(prepared(other := torch.randint(50, (5, 4))).last_hidden_state, run(result.onnx, other))
+
+
 class Attention(nn.Module):
     def __init__(self, groups, **options):
         super().__init__()

@@ -119,3 +119,28 @@ def test_another_release_of_transformers_still_prepares(monkeypatch):
     monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.57.1")
     with pytest.warns(UserWarning, match="With transformers 4.57.1, from_pretrained cannot"):
         assert fxquant.get_plan(fxquant.prepare_by_platform(model, "onnxruntime")).ops
+
+
+_SIZES = {"num_hidden_layers": 1, "hidden_size": 48, "intermediate_size": 16, "num_attention_heads": 2}
+
+
+def test_a_tower_does_not_open_in_float(tmp_path):
+    config = transformers.CLIPConfig(text_config=_SIZES | {"vocab_size": 99}, vision_config=_SIZES | {"image_size": 32})
+    batch = {"input_ids": torch.randint(99, (2, 5)), "pixel_values": torch.randn(2, 3, 32, 32)}
+    prepared = fxquant.prepare_by_platform(transformers.CLIPModel(config).eval(), "onnxruntime")
+    fxquant.calibrate(prepared, [batch], progress=False).save_pretrained(tmp_path)
+    for tower in (transformers.CLIPVisionModel, transformers.CLIPTextModel):
+        with pytest.raises(ValueError, match="open the whole model with its own class"):
+            tower.from_pretrained(tmp_path)
+    assert torch.equal(AutoModel.from_pretrained(tmp_path)(**batch).image_embeds, prepared(**batch).image_embeds)
+
+
+def test_tying_again_changes_nothing_and_resizing_is_refused():
+    model = transformers.RobertaForMaskedLM(transformers.RobertaConfig(vocab_size=99, **_SIZES)).eval()
+    prepared = fxquant.prepare_by_platform(model, "onnxruntime", {"extra_qconfig_dict": {"embeddings": True}})
+    before = fxquant.calibrate(prepared, [ids := torch.randint(99, (2, 5))], progress=False)(ids).logits
+    prepared.tie_weights()
+    with pytest.raises(ConfigError, match="Resize it in the float model"):
+        prepared.resize_token_embeddings(120)
+    assert torch.equal(prepared(ids).logits, before)
+    assert model.resize_token_embeddings(120).num_embeddings == 120

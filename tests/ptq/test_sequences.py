@@ -42,6 +42,8 @@ def test_the_scale_is_chosen_by_error_and_travels_with_the_state(spread, scheme,
     for source in (plain, quantized, plain, quantized):
         fresh.load_state_dict(source.state_dict())
         assert torch.equal(fresh(x), source(x)) and schemes(fresh) == schemes(source)
+    fxquant.save(quantized, path := tmp_path / "saved.safetensors")
+    assert torch.equal(fxquant.load(model, path)(x), quantized(x))
     assert_deploys(fresh, tmp_path, x)
     fresh.train()(x).sum().backward()
     assert all(each.grad is not None for each in fresh.parameters())  # DDP waits for all.

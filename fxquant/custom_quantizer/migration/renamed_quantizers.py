@@ -42,9 +42,16 @@ def roles_of(model: nn.Module) -> Roles:
     names = {module: path for path, module in model.named_modules()}
     for layer in names:
         for side, module in _quantizers_beside(layer, calls) if isinstance(layer, QuantizedLayer) else ():
-            grid = f"{module.quant_min}..{module.quant_max}" if isinstance(module, FakeQuantize) else ""
-            found[names[module]].append(Role(side, names[layer], grid))
+            found[names[module]].append(Role(side, names[layer], _codes(module)))
     return dict(found)
+
+
+def _codes(module: nn.Module) -> str:
+    """Return a quantizer's codes. One with scales for tokens has those that it had before its state chose these."""
+    if not isinstance(module, FakeQuantize):
+        return ""
+    scheme = module.scheme.updated({"dynamic": False})
+    return f"{scheme.quant_min}..{scheme.quant_max}"
 
 
 def _graph_calls(model: nn.Module) -> _Calls:

@@ -13,9 +13,12 @@ from fxquant.runtime.operators import kind_of
 _HIDDEN = "fxquant.hidden"
 
 
-def optimize(program: ONNXProgram) -> None:
-    """Run the exporter's optimizer on a program that was exported without it."""
-    from onnxscript.optimizer import fold_constants  # Only an export should wait for onnxscript's import.
+def optimize(program: ONNXProgram, fuses: bool = True) -> None:
+    """Run the exporter's optimizer on a program that was exported without it.
+
+    Unless it ``fuses``, it makes none of opset 23's operators. Its RotaryEmbedding fails if a batch shares its angles.
+    """
+    from onnxscript.optimizer import fold_constants, optimize_ir  # Only an export should wait for onnxscript's import.
 
     graph = program.model.graph
     if any(_is_nearly_neutral(each) for node in graph.all_nodes() for each in node.inputs):
@@ -24,7 +27,10 @@ def optimize(program: ONNXProgram) -> None:
             if kind_of(node) in ARITHMETIC and any(map(_is_nearly_neutral, node.inputs)):
                 node.domain = _HIDDEN
     program.model.opset_imports[_HIDDEN] = 1
-    program.optimize()
+    if fuses:
+        program.optimize()
+    else:
+        optimize_ir(program.model)
     program.model.opset_imports.pop(_HIDDEN, None)
     for node in program.model.graph.all_nodes():
         node.domain = "" if node.domain == _HIDDEN else node.domain

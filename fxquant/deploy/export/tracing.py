@@ -196,7 +196,7 @@ def _export_program(
     program, lowest = with_attention(program, spelling)
     exported = torch.onnx.export(program, opset_version=max(version, lowest, 18), optimize=False, verbose=False)
     assert exported is not None
-    optimize(exported)
+    optimize(exported, fuses=version >= lowest)
     for name in (exported.exported_program or program).graph_signature.buffers_to_mutate.values():
         raise ExportError(
             f"The model writes into {name.removeprefix('model.')!r}, which the file cannot carry from call to call. "

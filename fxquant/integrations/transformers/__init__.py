@@ -16,9 +16,11 @@ from fxquant.integrations.transformers.decoder_inputs import with_decoder_inputs
 from fxquant.integrations.transformers.generation import GenerationResult, export_for_generation
 from fxquant.integrations.transformers.saving import wrap_save_pretrained
 from fxquant.integrations.transformers.trainer import wrap_create_optimizer
+from fxquant.integrations.transformers.tying import wrap_tying
 
 __all__ = ["GenerationResult", "export_for_generation", "with_decoder_inputs"]
 
 wrap_save_pretrained()
 wrap_peft_save_pretrained()
 wrap_create_optimizer()
+wrap_tying()

@@ -13,9 +13,8 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from fxquant.custom_quantizer.call_sites import Sites
+from fxquant.integrations.transformers.tying import quantizer_prefixes
 from fxquant.nn.ranges import quantizers
-from fxquant.observer.base import KeepsPrecision
 from fxquant.utils.files import staged
 from fxquant.utils.hugging_face import LOADED
 
@@ -56,8 +55,7 @@ def add_quantizers(
     safe: bool = True,
 ) -> None:
     """Add the quantizers of ``model``, as ``state`` has them if it is given, to the adapter in a folder."""
-    modules = model.named_modules(remove_duplicate=False)
-    paths = tuple(f"{path}." for path, each in modules if isinstance(each, KeepsPrecision | Sites))
+    paths = quantizer_prefixes(model)
     own = {
         prefix + key: x.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
         for key, x in (state or model.state_dict()).items()

@@ -21,7 +21,7 @@ from fxquant.api.saved_attributes import first_few
 from fxquant.api.saved_parts import restore_part
 from fxquant.custom_quantizer.rules import is_under
 from fxquant.errors import CheckpointError
-from fxquant.utils.hugging_face import LOADED, METHOD
+from fxquant.utils.hugging_face import INSTALL, LOADED, METHOD
 from fxquant.utils.logger import logger
 from fxquant.utils.modules import join
 from fxquant.utils.random_state import random_state_kept
@@ -31,8 +31,9 @@ from fxquant.utils.random_state import random_state_kept
 GUARD_KEY = "transformers_weights"
 GUARD = (
     "this model is quantized with fxquant. Run `import fxquant.integrations.transformers` before you load it "
-    "(pip install 'fxquant[transformers]')."
+    f"({INSTALL})."
 )
+GUARD_OF_PART = f"{GUARD} To get one of its parts, open the whole model with its own class."
 
 
 @register_quantization_config(METHOD)
@@ -65,8 +66,7 @@ class Quantizer(HfQuantizer):
 
     def update_attn_implementation(self, config: PreTrainedConfig) -> PreTrainedConfig:
         """This is the one step that sees the config before transformers looks for the weights."""
-        for each in (config, config.get_text_config()):
-            vars(each).pop(GUARD_KEY, None)
+        _remove_guards(config)
         if config._attn_implementation is None:
             config._attn_implementation = getattr(self.quantization_config, "attn_implementation", None)
         return config
@@ -117,6 +117,13 @@ class _Unpack(ConversionOps):
     def convert(self, input_dict: dict[str, Any], *args: object, **kwargs: Any) -> dict[str, Tensor]:  # type: ignore[override]
         name, (codes,) = kwargs["full_layer_name"], *input_dict.values()
         return {name: self.weight().to(codes.device, kwargs["model"].get_parameter(name).dtype)}
+
+
+def _remove_guards(config: PreTrainedConfig) -> None:
+    vars(config).pop(GUARD_KEY, None)
+    for each in vars(config).values():
+        if isinstance(each, PreTrainedConfig):
+            _remove_guards(each)
 
 
 def base_path(model: PreTrainedModel) -> str:

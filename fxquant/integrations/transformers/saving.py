@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import CONFIG_NAME
 
 from fxquant.api.checkpoint import FORMAT, contents, metadata_of
@@ -30,7 +30,7 @@ from fxquant.api.saved_parts import metadata_of_part
 from fxquant.custom_quantizer.preparation import is_prepared
 from fxquant.errors import CheckpointError, ConfigError
 from fxquant.integrations.transformers.adapters import add_quantizers
-from fxquant.integrations.transformers.loading import GUARD, GUARD_KEY, Quantizer, base_path
+from fxquant.integrations.transformers.loading import GUARD, GUARD_KEY, GUARD_OF_PART, Quantizer, base_path
 from fxquant.nn.interception import overriding
 from fxquant.nn.ranges import quantizers
 from fxquant.utils.files import staged
@@ -91,7 +91,7 @@ def _save(
     with staged(folder, replacing=earlier) as scratch, _writing(model, tensors, header):
         write(scratch, **options | {"save_original_format": False})
         if writes:
-            _add_guard(scratch / CONFIG_NAME)
+            _add_guards(scratch / CONFIG_NAME, model.config)
             for file in scratch.glob("*.safetensors"):  # safetensors makes them unreadable for everyone else.
                 shutil.copymode(scratch / CONFIG_NAME, file)
 
@@ -152,8 +152,12 @@ def _weight_files(folder: Path, variant: str | None) -> list[str]:
     return [file.name for file in folder.glob("model*") if re.fullmatch(pattern, file.name)]
 
 
-def _add_guard(file: Path) -> None:
-    config = json.loads(file.read_text("utf-8"))
-    for each in filter(None, (config, config.get("text_config"))):  # An Auto class may take only the latter.
-        each[GUARD_KEY] = GUARD
-    file.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", "utf-8")
+def _add_guards(file: Path, config: PreTrainedConfig) -> None:
+    def guard(saved: dict[str, Any], own: PreTrainedConfig, message: str) -> None:
+        saved[GUARD_KEY] = message
+        for name, part in vars(own).items():  # The class of a part, such as CLIP's vision model, reads only its config.
+            if isinstance(part, PreTrainedConfig) and isinstance(saved.get(name), dict):
+                guard(saved[name], part, GUARD_OF_PART)
+
+    guard(entries := json.loads(file.read_text("utf-8")), config, GUARD)
+    file.write_text(json.dumps(entries, indent=2, sort_keys=True) + "\n", "utf-8")
