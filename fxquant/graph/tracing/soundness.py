@@ -64,7 +64,7 @@ _REFUSED_OBJECTS = {id(each): _DRAWS for each in (random, numpy.random, secrets)
     if hasattr(space, name)
 }
 _REFUSED_OBJECTS |= {id(torch.jit.isinstance): TESTS_PART}
-_REFUSED_OBJECTS |= {id(getattr(operator, name)): TESTS_PART for name in ("is_", "is_not", "is_none", "is_not_none")}
+_REFUSED_OBJECTS |= {id(each): TESTS_PART for name, each in vars(operator).items() if name.startswith("is_")}
 _REFUSED_OBJECTS |= {id(each): "it reads the clock" for each in (time.time, time.perf_counter, time.monotonic)}
 _REFUSED_OBJECTS |= {id(each): REFLECTS for each in (id, vars, locals, globals)}
 _REFUSED_OBJECTS |= {id(os.environ): _AMBIENT, id(os.getenv): _AMBIENT, id(contextlib.suppress): CATCHES}
