@@ -101,7 +101,8 @@ class Site(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def get_extra_state(self) -> Tensor:
-        return places.to_tensor(self.place)
+        """Return the place, on the GPU if the rest of the state is there."""
+        return places.to_tensor(self.place).to(next((x.device for x in self.buffers() if x.is_cuda), "cpu"))
 
     def set_extra_state(self, state: Tensor) -> None:
         if (place := places.from_tensor(state)) != self.place:

@@ -32,6 +32,10 @@ class Spelling(enum.Enum):
 def with_attention(program: ExportedProgram, spelling: Spelling) -> tuple[ExportedProgram, int]:
     """Return the program with its attention ready to export, and the lowest opset that this needs."""
     calls = program.graph.find_nodes(op="call_function", target=_ATTENTION)
+    # Torch 2.11 leaves no trace of a ``contiguous`` that had nothing to do, and another spelling has other strides.
+    for view in program.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default) if calls else ():
+        view.target = torch.ops.aten.reshape.default
+    program.graph_module.recompile()
     if calls and spelling is Spelling.PRODUCTS:
         return program.run_decompositions({_ATTENTION: _spelled_out}), 0
     if calls and spelling is Spelling.OPERATOR:

@@ -35,7 +35,7 @@ from fxquant.utils.trees import float_tensors, named_outputs
 _GRADIENT_BYTES = 40 << 20  # Of inputs to back-propagate: 64 photos.
 _TOKENS, _TOKEN_BATCHES = 32, 8  # So many rows of so many batches show how large a tensor's tokens are.
 _VOCABULARY = 4096  # Logits for each token of at least so many classes are those of a language model.
-_ZERO = torch.zeros(())
+_ZERO = torch.zeros((), device="cpu")  # The module may be imported under any default device.
 _WEIGHT_ERROR_SHARE = 0.5  # What error feedback leaves of the weights' rounding error.
 
 
