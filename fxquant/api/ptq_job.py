@@ -24,6 +24,7 @@ from fxquant.ptq.core.ranks import Ranks
 from fxquant.ptq.core.sample import Recorder, float_reference
 from fxquant.ptq.core.steps import UNMEASURABLE, Context, Outcome, Step, improves, mean_error, run_steps
 from fxquant.ptq.heads import head_settings
+from fxquant.utils.hugging_face import holds_experts
 from fxquant.utils.logger import logger
 from fxquant.utils.metrics import OutputErrors
 from fxquant.utils.modules import copy_model, evaluating
@@ -177,6 +178,8 @@ class PtqJob:
                 f"The quantized model is far from the float one: {errors}. Check that the calibration data is "
                 "preprocessed as the model expects, and see fxquant.layer_errors for the layers to leave in float."
             )
+        if any(map(holds_experts, outcome.model.modules())):
+            warnings.append("The experts of this mixture stay in float, since their weights are stacked in one tensor.")
         accuracy = {
             "snr_db": _plain_values(errors),
             "plain_snr_db": _plain_values(self.plain),

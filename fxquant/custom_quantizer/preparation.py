@@ -23,8 +23,11 @@ from fxquant.nn import QuantizedLayer
 from fxquant.nn.parts import standalone
 from fxquant.nn.ranges import quantizers
 from fxquant.nn.stored import StoredWeights
+from fxquant.utils.hugging_face import holds_experts
 from fxquant.utils.modules import PREPARATION, unwrap, user_class
 from fxquant.utils.snapshots import snapshot
+
+_EXPERTS = "the stacked weights of a mixture of experts are not quantized, nor counted in a report's share of the work"
 
 
 @dataclass(frozen=True)
@@ -132,6 +135,7 @@ def get_plan(model: nn.Module) -> Plan:
         for path, layer in added_layers(model).items()
         if path not in borrowed and (op := module_op(layer))
     ]
+    added += [OpPlan(path, Kind.MATMUL, reason=_EXPERTS) for path, each in modules.items() if holds_experts(each)]
     on_dla = preparation_of(model).rules.backend.on_dla
     variable = (op for op in calls if op.kind in (Kind.MATMUL, Kind.ATTENTION) and not op.weight_owner)
     fallbacks = [Fallback(op.name, VARIABLE_PRODUCT) for op in variable if on_dla]

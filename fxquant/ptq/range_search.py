@@ -103,6 +103,8 @@ def _wants_offset(quantizer: FakeQuantize, influence: Influence) -> bool:
     """Return whether a tensor leaves half of its grid unused, and the biases of its readers could undo an offset."""
     if quantizer.rescaling != "weights" or influence.trailing_axes is None or not quantizer.scheme.signed:
         return False
+    if quantizer.scheme.dynamic:
+        return False
     if influence.trailing_axes and bool(influence.low.min() >= 0):
         return False  # A ReLU runs inside its convolution's kernel only if nothing stands before the rounding.
     one_sided = bool(-influence.low.min() < influence.high.max() / 4)

@@ -27,6 +27,11 @@ def unsupported_release() -> str | None:
     return None if (5, 27) <= tuple(map(int, release.split(".")[:2])) < (6, 0) else release
 
 
+def holds_experts(module: nn.Module) -> bool:
+    """Return whether a module keeps the matrices of all its experts in one parameter, as those of transformers do."""
+    return type(module).__name__.endswith("Experts") and any(x.dim() == 3 for x in module.parameters(recurse=False))
+
+
 def unmarked[M: nn.Module](model: M) -> M:
     """Return a float model, after taking out of it and its configs whatever says that it is quantized."""
     for module in model.modules():

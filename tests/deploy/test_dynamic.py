@@ -106,7 +106,9 @@ def test_torchs_own_exporters_write_dynamic_scales(scheme, dynamo, tmp_path):
     x = torch.randn(3, 5, 32)
     prepared = calibrated(mlp(), "onnxruntime", with_scheme(scheme), x).eval()
     torch.onnx.export(prepared, (x,), tmp_path / "own.onnx", dynamo=dynamo, verbose=False)
-    assert snr(prepared(other := 9 * torch.randn_like(x)), run(tmp_path / "own.onnx", other)) > 50
+    session, other = load_runtime("onnxruntime").InferenceSession(tmp_path / "own.onnx"), 9 * torch.randn_like(x)
+    (found,) = session.run(None, {session.get_inputs()[0].name: other.numpy()})
+    assert snr(prepared(other), torch.from_numpy(found)) > 80
 
 
 def test_verification_finds_a_file_that_rounds_otherwise(tmp_path):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import fxquant
@@ -78,3 +79,20 @@ def test_a_mask_is_not_taken_for_that_of_another_sequence():
         [False, False, True]
     ]
     assert not padding_of({"attention_mask": torch.tensor([[0.0, 0.0, -1e9]])})
+
+
+@pytest.mark.parametrize("scheme", [{"dynamic": True}, {"per_token": True}])
+def test_scales_from_the_config_are_kept_and_smoothed(scheme):
+    model, batches = nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32)), tokens(6, (32,))
+    config = {"extra_qconfig_dict": {"a_qscheme": scheme}}
+    quantized = fxquant.quantize(model, batches, "onnxruntime", config, progress=False)
+    assert schemes(quantized) == schemes(fxquant.prepare_by_platform(model, "onnxruntime", config))
+    assert snr(model(batches[0]), quantized(batches[0])) > 30
+
+
+def test_stacked_experts_are_said_to_stay_in_float():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
+    model = transformers.MixtralModel(transformers.MixtralConfig(num_hidden_layers=1, vocab_size=50, **sizes))
+    quantized = fxquant.quantize(model, [torch.randint(50, (4, 6))], "onnxruntime", progress=False)
+    assert "layers.0.mlp.experts" in {op.name for op in fxquant.get_plan(quantized).float_ops}
+    assert any("experts" in note for note in fxquant.get_accuracy(quantized)["notes"])

@@ -131,7 +131,9 @@ class _Writer:
         found = self.values.apart(modules, spellings, *(self.values.of(each, name) for each in args))
         weight, bias = (None if each is None else each.apply(None, self.barriers) for each in found)
         assert weight is not None
-        return Operands(weight, bias)
+        # ONNX Runtime takes an input with dynamic scales for a float one, and would round it again.
+        is_dynamic = any(isinstance(each, FakeQuantize) and each.scheme.dynamic for each in args)
+        return Operands(self.barriers.hidden(weight) if is_dynamic else weight, bias)
 
     def lookup(
         self, name: str, table: QuantizedEmbedding, own: Callable[..., Tensor], ids: Tensor, gather: object
