@@ -144,7 +144,8 @@ def main():
     args = parser.parse_args()
     for label in args.models:
         name, cls = MODELS[label]
-        model = cls.from_pretrained(name).eval()
+        attention = "eager" if label == "T5" else None  # torch cannot export T5's other one in float.
+        model = cls.from_pretrained(name, attn_implementation=attention).eval()
         model = model.encoder if label == "Whisper" else model
         calibration, scoring, timed, axes = {"DINOv2": image_data, "Whisper": speech_data}.get(label, text_data)(
             name, args

@@ -15,7 +15,7 @@ from fxquant.custom_quantizer import get_plan
 from fxquant.custom_quantizer.preparation import preparation_of
 from fxquant.custom_quantizer.rules import highest_precision, inputs_in_blocks
 from fxquant.graph.ops import multiply_adds
-from fxquant.nn import QuantizedWeights
+from fxquant.nn import QuantizedLayer, QuantizedWeights
 from fxquant.ptq.core.inspection import RunningProduct, intercepting_products, unrounded_activations
 from fxquant.ptq.core.recorded_batch import RecordedBatch
 from fxquant.scheme import QuantizeScheme
@@ -24,14 +24,25 @@ from fxquant.utils.trees import float_tensors
 
 _MOST_WORK = 1 / 8  # The share of the multiply-adds that may go to float. YOLOv5n's head has a twelfth.
 _GIVES_LOGITS = "it gives the head's logits, which the runtime's integer kernel would round"
+_EMBEDS = "it embeds patches, and the runtime's integer kernel would round them"
 _DECODES = "it decodes the head's probabilities"
 
 
 def head_settings(model: nn.Module, batch: RecordedBatch) -> dict[str, dict[str, object]]:
-    """Return the entries of a config's ``layers`` that the heads of a prepared model need."""
+    """Return the entries of a config's ``layers`` that the heads and stems of a prepared model need."""
     settings = wider_heads(model, batch)
     settings.update({name: {"exclude": reason} for name, reason in find_head_layers(model, batch).items()})
+    settings.update({name: {"exclude": _EMBEDS} for name in _rounded_patch_embeddings(model)})
     return settings
+
+
+def _rounded_patch_embeddings(model: nn.Module) -> list[str]:
+    """Return the patch embeddings of untraced code whose results are rounded. In a graph they become products."""
+    layers, rules = [x for x in model.modules() if isinstance(x, QuantizedLayer)], preparation_of(model).rules
+    if not rules.backend.patch_products or not rules.backend.integer_products or len(layers) < 2:
+        return []
+    images = (x for x in layers if isinstance(x, nn.Conv2d) and x.in_channels <= 4 and x.sites and x.sites.sites())
+    return [x.owner for x in images if x.kernel_size == x.stride and min(x.stride) >= 4 and not rules.names(x.owner)]
 
 
 def wider_heads(model: nn.Module, batch: RecordedBatch) -> dict[str, dict[str, object]]:

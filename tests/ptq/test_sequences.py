@@ -96,3 +96,11 @@ def test_stacked_experts_are_said_to_stay_in_float():
     quantized = fxquant.quantize(model, [torch.randint(50, (4, 6))], "onnxruntime", progress=False)
     assert "layers.0.mlp.experts" in {op.name for op in fxquant.get_plan(quantized).float_ops}
     assert any("experts" in note for note in fxquant.get_accuracy(quantized)["notes"])
+
+
+def test_an_untraced_patch_embedding_keeps_its_result():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "image_size": 16, "patch_size": 4}
+    model = transformers.ViTModel(transformers.ViTConfig(num_hidden_layers=1, **sizes), add_pooling_layer=False).eval()
+    quantized = fxquant.quantize(model, [torch.randn(20, 3, 16, 16)], "onnxruntime", progress=False)
+    assert "embeddings.patch_embeddings.projection" in {op.name for op in fxquant.get_plan(quantized).float_ops}
+    assert snr(model(x := torch.randn(4, 3, 16, 16))[0], quantized(x)[0]) > 50
