@@ -2,7 +2,7 @@ VENV ?= .venv
 BASE_PYTHON ?= python$(shell cat .python-version)
 PYTHON := $(VENV)/bin/python
 STUBS := $(VENV)/stubs
-# PHOTOS=path, FASHION=path, TINY_IMAGENET=path, COCO=path and YOLO=file.py:factory add the accuracy benchmarks to "make bench".
+# PHOTOS=path, FASHION=path, TINY_IMAGENET=path, COCO=path, WIKITEXT=path and YOLO=file.py:factory add the accuracy benchmarks to "make bench".
 
 .PHONY: quickstart test test-runtime matrix gpu lint bench
 
@@ -77,6 +77,14 @@ ifdef COCO
 	$(PYTHON) benchmarks/detectors.py "$(COCO)" out/detr --model detr --size 224 --calibration 64 --backends tensorrt
 ifdef YOLO
 	$(PYTHON) benchmarks/detectors.py "$(COCO)" out/yolo --model "$(YOLO)"
+endif
+endif
+ifdef WIKITEXT
+	$(PYTHON) benchmarks/decoders.py "$(WIKITEXT)"
+	$(PYTHON) benchmarks/decoders.py "$(WIKITEXT)" --time
+	$(PYTHON) -m benchmarks.recurrent "$(WIKITEXT)" out/recurrent
+ifdef PHOTOS
+	$(PYTHON) -m benchmarks.encoders "$(WIKITEXT)" "$(PHOTOS)" out/encoders
 endif
 endif
 ifdef TINY_IMAGENET
