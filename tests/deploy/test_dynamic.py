@@ -197,3 +197,13 @@ def test_the_attention_operator_computes_what_torch_does(model, rows, mask, oper
     assert optimized(result.onnx)["Attention"] == operators
     for runtime in ("onnxruntime", "openvino", *["tvm"] * (mask is _BLIND or bool(model.options))):  # TVM is slow.
         assert_same(prepared(**call), run(result.onnx, *call.values(), runtime=runtime))
+
+
+def test_a_static_layer_without_a_bias_is_an_integer_product_too(tmp_path):
+    model, x = (
+        nn.Sequential(nn.Linear(32, 64, bias=False), nn.ReLU(), nn.Linear(64, 8, bias=False)),
+        torch.randn(3, 5, 32),
+    )
+    path = assert_deploys(calibrated(model, "onnxruntime", None, x), tmp_path, x).onnx
+    assert [node.op_type for node in onnx.load(path).graph.node].count("MatMulInteger") == 2
+    assert not optimized(path)["MatMul"]

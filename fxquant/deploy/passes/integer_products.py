@@ -3,9 +3,9 @@
     (DQ(x) * s) W, with a scale s for each token  =>  (DQ(x) W) * s
     DQ(x, a) DQ(w, b) + bias                       =>  Cast(MatMulInteger(x, w)) * (a * b) + bias
 
-From the Q/DQ form the runtime would compute in float if a is dynamic, and else add the bias in a pass of its own. It
-fuses only while it sees a * b, so a constant a is written as DQ(1, a), which it does not fold.
-All these operators are standard ONNX.
+From the Q/DQ form the runtime would compute in float if a is dynamic, and else add the bias in a pass of its own, or
+not fuse at all. It fuses only while it sees a * b, so a constant a is written as DQ(1, a), which it does
+not fold. All these operators are standard ONNX.
 """
 
 from collections.abc import Iterable
@@ -42,17 +42,16 @@ class IntegerProductsPass(NodePass):
     def _prepare_static(self, product: ir.Node, source: ir.Node, scale: np.ndarray) -> None:
         """Let the runtime fold the bias to a constant, or decline a product that it fuses as it is."""
         rounding, after = producer(source.inputs[0]), readers(product.outputs[0])
+        if product.op_type == "Gemm" or scale.ndim or any(map(is_quantize, after)):
+            raise Declined("the runtime has one kernel for it")
+        if rounding is None or not is_quantize(rounding):
+            raise Declined("its input is not quantized here")
         add = after[0] if len(after) == 1 and after[0].op_type == "Add" else None
-        bias = add and producer(add.inputs[1])
-        if product.op_type == "Gemm" or add is None or bias is None or scale.ndim:
-            raise Declined("it has no separate bias")
-        if not (rounding and is_quantize(rounding) and is_dequantize(bias)):
-            raise Declined("its input or its bias is not quantized here")
-        if (codes := constant(bias.inputs[0])) is None or codes.dtype != np.int32:
-            raise Declined("what is added to it is no bias")
-        name = operand(bias).name
-        whole = self.editor.add(add, f"{name}_float", "Cast", operand(bias), to=ir.DataType.FLOAT)
-        add.replace_input_with(1, self.editor.add(add, f"{name}_scaled", "Mul", whole, operand(bias, 1)))
+        bias = producer(add.inputs[1]) if add else None
+        if add and bias and is_dequantize(bias) and operand(bias).dtype == ir.DataType.INT32:
+            name = operand(bias).name
+            whole = self.editor.add(add, f"{name}_float", "Cast", operand(bias), to=ir.DataType.FLOAT)
+            add.replace_input_with(1, self.editor.add(add, f"{name}_scaled", "Mul", whole, operand(bias, 1)))
         if not str(operand(rounding).name).endswith(UNROUNDED):
             keep_unrounded(self.editor, rounding, str(rounding.outputs[0].name).removesuffix("_quantized"))
 
